@@ -1,0 +1,23 @@
+"""The CPU backend: numpy kernels for every operator, and a JIT compiler for speed."""
+
+from collections.abc import Iterable
+
+from clika_core import hookimpl
+from clika_core.backend import Backend, Kernel
+from clika_cpu.device import CpuDevice
+
+CLIKA_HOOK_VERSION = 1
+
+
+@hookimpl
+def clika_backends() -> Iterable[Backend]:
+    return [Backend("cpu", lambda: [CpuDevice()])]
+
+
+@hookimpl
+def clika_kernels(backend: str) -> Iterable[Kernel]:
+    if backend != "cpu":
+        return []
+    from clika_cpu.kernels import all_kernels
+
+    return all_kernels()

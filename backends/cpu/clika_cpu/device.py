@@ -1,0 +1,34 @@
+"""The host as a device: its tensors are numpy arrays."""
+
+import platform
+from typing import Any
+
+import numpy as np
+
+from clika_core.backend import Array, Device
+
+
+class CpuDevice(Device):
+    is_host = True
+    auto_priority = 0
+
+    def __init__(self) -> None:
+        super().__init__("cpu", 0, platform.machine())
+
+    def upload(self, array: Array) -> Array:
+        return np.array(array, order="C")
+
+    def download(self, tensor: Array) -> Array:
+        return np.array(tensor, order="C")
+
+    def adopt(self, tensor: Any) -> Array | None:
+        return tensor if isinstance(tensor, np.ndarray) else None
+
+    def copy(self, tensor: Array, into: Array | None = None) -> Array:
+        if into is None:
+            return np.array(tensor, order="C")
+        into[...] = tensor
+        return into
+
+    def overlaps(self, first: Array, second: Array) -> bool:
+        return bool(np.shares_memory(first, second))

@@ -1,0 +1,22 @@
+"""clika, an ONNX inference runtime. Use it as `import clika_core as clika`."""
+
+from clika_core._errors import ClikaError, Status
+from clika_core._plugins.hooks import hookimpl
+from clika_core._plugins.placement import Device, Placement, Stream
+from clika_core._plugins.registry import devices
+from clika_core._types import CompileOptions, ExecutionOptions, Layout, TensorSpec
+
+__version__ = "0.1.0"
+__all__ = [
+    "ClikaError",
+    "CompileOptions",
+    "Device",
+    "ExecutionOptions",
+    "Layout",
+    "Placement",
+    "Status",
+    "Stream",
+    "TensorSpec",
+    "devices",
+    "hookimpl",
+]

@@ -1,0 +1,38 @@
+"""The one exception that clika raises."""
+
+import enum
+from typing import Any
+
+
+class Status(enum.Enum):
+    """Why a call was refused."""
+
+    INVALID_ARGUMENT = enum.auto()
+    NOT_FOUND = enum.auto()
+    FAILED_PRECONDITION = enum.auto()
+    UNIMPLEMENTED = enum.auto()
+    UNAVAILABLE = enum.auto()
+    RESOURCE_EXHAUSTED = enum.auto()
+    INTERNAL = enum.auto()
+
+
+class ClikaError(Exception):
+    """A refusal: `code` gives its kind, and the message names the cause."""
+
+    def __init__(self, code: Status, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, self.message)
+
+
+def invalid(message: str) -> ClikaError:
+    """The error for a bad model or a bad input."""
+    return ClikaError(Status.INVALID_ARGUMENT, message)
+
+
+def unsupported(message: str) -> ClikaError:
+    """The error for something that ONNX allows and clika lacks."""
+    return ClikaError(Status.UNIMPLEMENTED, message)

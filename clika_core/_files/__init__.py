@@ -1,0 +1,1 @@
+"""Reading and writing ONNX files, and the weights inside them."""

@@ -1,0 +1,1 @@
+"""Models before they are compiled: metadata, editing and validation."""

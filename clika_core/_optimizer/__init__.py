@@ -1,0 +1,1 @@
+"""The driver that repeats graph transforms until nothing changes."""

@@ -1,0 +1,1 @@
+"""The hooks, what they register, and how plugins are found."""

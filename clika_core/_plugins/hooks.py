@@ -1,0 +1,61 @@
+"""The hooks that a plugin may implement. They fire at load and finalize, never in a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import attrs
+import pluggy
+
+from clika_core._plugins.kernels import Kernel, WeightPacker
+from clika_core._plugins.partitions import PartitionCompiler
+from clika_core._plugins.placement import Backend
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+#: A plugin states the version that it was written for as its own `CLIKA_HOOK_VERSION`.
+HOOK_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("clika")
+hookimpl = pluggy.HookimplMarker("clika")
+
+
+@attrs.frozen
+class Transform:
+    """A named function that edits a model and returns whether it changed it. Higher priorities run first."""
+
+    name: str
+    function: Callable[[ir.Model], bool]
+    priority: int = 0
+
+    def __call__(self, model: ir.Model) -> bool:
+        return self.function(model)
+
+
+@hookspec
+def clika_backends() -> Iterable[Backend]:
+    """The backends that this plugin adds. Import their libraries later, when their devices are asked for."""
+    raise NotImplementedError
+
+
+@hookspec
+def clika_kernels(backend: str) -> Iterable[Kernel] | None:
+    """This plugin's kernels for the named backend."""
+
+
+@hookspec
+def clika_weight_packers(backend: str) -> Iterable[WeightPacker] | None:
+    """This plugin's packers for the named backend."""
+
+
+@hookspec
+def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler] | None:
+    """This plugin's partition compilers for the named backend."""
+
+
+@hookspec
+def clika_transforms() -> Iterable[Transform]:
+    """This plugin's graph transforms."""
+    raise NotImplementedError

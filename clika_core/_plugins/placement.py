@@ -1,0 +1,93 @@
+"""Where a graph runs: backends, their devices and streams."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from clika_core._types import Array
+
+
+class Device(abc.ABC):
+    """One device, with its memory. A backend subclasses it; its tensors need only `shape` and `dtype`."""
+
+    #: Whether its tensors are numpy arrays, so that nothing has to be copied to it.
+    is_host = False
+    #: "auto" takes the usable device with the highest value; the CPU has 0.
+    auto_priority = -1
+
+    def __init__(self, backend: str, index: int = 0, description: str = "") -> None:
+        self.backend, self.index, self.description = backend, index, description
+
+    @abc.abstractmethod
+    def upload(self, array: Array) -> Any:
+        """Copy a host array, of any strides, to the device."""
+
+    @abc.abstractmethod
+    def download(self, tensor: Any) -> Array:
+        """Copy a tensor to a new host array, which is complete on return."""
+
+    @abc.abstractmethod
+    def adopt(self, tensor: Any) -> Any | None:
+        """A caller's tensor as this backend's own type, sharing its memory; None if it lives elsewhere."""
+
+    @abc.abstractmethod
+    def copy(self, tensor: Any, into: Any = None) -> Any:
+        """Copy a tensor within the device, to `into` or to new memory, and return the copy."""
+
+    def overlaps(self, first: Any, second: Any) -> bool:
+        """Whether two tensors share memory."""
+        return first is second
+
+    def stream(self, native: Any = None) -> Stream:
+        """Make a stream, or wrap the given one of the device's own library."""
+        return Stream(self, native)
+
+    def owns_stream(self, native: Any) -> bool:
+        """Whether `native` is a stream or queue on this device."""
+        return False
+
+    def activate(self, stream: Stream | None) -> contextlib.AbstractContextManager[object]:
+        """Entered around each run: inside, this thread's transfers and kernels go to `stream`."""
+        return contextlib.nullcontext()
+
+    def synchronize(self, stream: Stream | None = None) -> None:  # noqa: B027
+        """Wait for the work that is queued on `stream`, or on the active one."""
+
+    def __str__(self) -> str:
+        return self.backend if self.backend == "cpu" else f"{self.backend}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<Device {self} {self.description!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device | str) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+@attrs.frozen(eq=False)
+class Stream:
+    """An ordered queue of work on one device. `native` is the object that the device's library uses."""
+
+    device: Device
+    native: Any = None
+
+    def synchronize(self) -> None:
+        self.device.synchronize(self)
+
+
+@attrs.frozen
+class Backend:
+    """A family of devices. `devices` lists them, or raises an UNAVAILABLE ClikaError with the cause and the fix."""
+
+    name: str
+    devices: Callable[[], Sequence[Device]]
+
+
+Placement: TypeAlias = Device | Stream

@@ -1,0 +1,176 @@
+"""Finds the installed plugins and gathers what their hooks give."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pluggy
+
+from clika_core._errors import ClikaError, Status, invalid
+from clika_core._plugins import hooks
+from clika_core._plugins.hooks import HOOK_VERSION, Transform
+from clika_core._plugins.kernels import Kernel, WeightPacker
+from clika_core._plugins.partitions import PartitionCompiler
+from clika_core._plugins.placement import Backend, Device, Stream
+
+
+class Registry:
+    """A set of plugins. One that fails is reported in `failures`, and the rest keep working."""
+
+    def __init__(self) -> None:
+        self._manager = pluggy.PluginManager("clika")
+        self._manager.add_hookspecs(hooks)
+        self._gathered: dict[tuple[str, ...], list[Any]] = {}
+        self._devices: dict[str, Sequence[Device]] = {}
+        self._kernels: dict[str, dict[str, list[Kernel]]] = {}
+        self.failures: dict[str, str] = {}
+
+    def load_entry_points(self) -> None:
+        for entry in sorted(importlib.metadata.entry_points(group="clika"), key=lambda entry: entry.name):
+            try:
+                self.register(entry.load(), entry.name)
+            except Exception as error:
+                self._report(entry.name, error)
+
+    def register(self, plugin: object, name: str | None = None) -> None:
+        version = getattr(plugin, "CLIKA_HOOK_VERSION", HOOK_VERSION)
+        if version != HOOK_VERSION:
+            message = f"it was written for version {version} of the hook API, and this clika has {HOOK_VERSION}"
+            raise ClikaError(Status.FAILED_PRECONDITION, f"plugin {name or plugin!r} cannot be used: {message}")
+        if self._manager.is_registered(plugin):
+            return
+        try:
+            self._manager.register(plugin, name)
+            self._manager.check_pending()
+        except (pluggy.PluginValidationError, ValueError) as error:
+            if self._manager.is_registered(plugin):
+                self.unregister(plugin)
+            raise invalid(f"plugin {name or plugin!r} cannot be used: {error}") from error
+        self._forget()
+
+    def unregister(self, plugin: object) -> None:
+        self._manager.unregister(plugin)
+        self._devices.clear()
+        self._forget()
+
+    def backends(self) -> dict[str, Backend]:
+        return {backend.name: backend for backend in self._gather("clika_backends")}
+
+    def kernels(self, backend: str) -> dict[str, list[Kernel]]:
+        """By operator, the highest priority first."""
+        if backend not in self._kernels:
+            table: dict[str, list[Kernel]] = {}
+            for kernel in sorted(self._gather("clika_kernels", backend=backend), key=lambda k: -k.priority):
+                table.setdefault(f"{kernel.domain}.{kernel.op_type}".lstrip("."), []).append(kernel)
+            self._kernels[backend] = table
+        return self._kernels[backend]
+
+    def packers(self, backend: str) -> dict[str, WeightPacker]:
+        return {packer.name: packer for packer in self._gather("clika_weight_packers", backend=backend)}
+
+    def compilers(self, backend: str) -> list[PartitionCompiler]:
+        return self._gather("clika_partition_compilers", backend=backend)
+
+    def transforms(self) -> list[Transform]:
+        return sorted(self._gather("clika_transforms"), key=lambda transform: (-transform.priority, transform.name))
+
+    def devices(self, backend: str) -> Sequence[Device]:
+        """The backend's devices, of which there is at least one."""
+        backends = self.backends()
+        if backend not in backends:
+            if backend in self.failures:
+                raise ClikaError(Status.UNAVAILABLE, f"plugin {backend!r} failed to load: {self.failures[backend]}")
+            failed = "".join(f"; plugin {name!r} failed to load: {why}" for name, why in self.failures.items())
+            raise ClikaError(Status.NOT_FOUND, f"no backend {backend!r}; there are {', '.join(backends)}{failed}")
+        if backend not in self._devices:
+            try:
+                found = list(backends[backend].devices())
+            except ClikaError:
+                raise
+            except Exception as error:
+                raise ClikaError(Status.UNAVAILABLE, f"backend {backend!r} cannot be used: {error}") from error
+            if not found:
+                raise ClikaError(Status.UNAVAILABLE, f"backend {backend!r} found no device")
+            self._devices[backend] = found
+        return self._devices[backend]
+
+    def survey(self) -> tuple[list[Device], dict[str, str]]:
+        """The usable devices, and why each other backend or plugin has none."""
+        usable, reasons = [], dict(self.failures)
+        for backend in self.backends():
+            try:
+                usable += self.devices(backend)
+            except ClikaError as error:
+                reasons[backend] = error.message
+        return usable, reasons
+
+    def resolve(self, where: Any) -> tuple[Device, Stream | None]:
+        """The device and stream for a placement, its name, or a stream of a device's own library."""
+        if isinstance(where, Stream):
+            return where.device, where
+        if isinstance(where, Device):
+            return where, None
+        if not isinstance(where, str):
+            for device in self.survey()[0]:
+                if device.owns_stream(where):
+                    return device, device.stream(where)
+            raise invalid(f"expected a device, a stream or a name such as 'cpu' or 'cuda:0', found {where!r}")
+        if where == "auto":
+            return max(self.survey()[0], key=lambda device: device.auto_priority), None
+        backend, colon, index = where.partition(":")
+        found = self.devices(backend)
+        if colon and not index.isdecimal():
+            raise invalid(f"a device is named like '{backend}' or '{backend}:0', not {where!r}")
+        if not colon:
+            return max(found, key=lambda device: device.auto_priority), None
+        for device in found:
+            if device.index == int(index):
+                return device, None
+        raise ClikaError(Status.NOT_FOUND, f"no device {where!r}; there are {', '.join(map(str, found))}")
+
+    def _gather(self, hook: str, **arguments: str) -> list[Any]:
+        key = (hook, *arguments.values())
+        if key not in self._gathered:
+            found: list[Any] = []
+            # One implementation at a time, so that a plugin which raises costs only its own share.
+            for implementation in reversed(getattr(self._manager.hook, hook).get_hookimpls()):
+                try:
+                    found += list(implementation.function(*map(arguments.get, implementation.argnames)) or ())
+                except Exception as error:
+                    self._report(implementation.plugin_name, error)
+            self._gathered[key] = found
+        return self._gathered[key]
+
+    def _forget(self) -> None:
+        self._gathered.clear()
+        self._kernels.clear()
+
+    def _report(self, name: str, error: Exception) -> None:
+        self.failures[name] = f"{type(error).__name__}: {error}"
+        warnings.warn(f"clika plugin {name!r} failed: {self.failures[name]}", RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def installed() -> Registry:
+    registry = Registry()
+    registry.load_entry_points()
+    return registry
+
+
+def devices() -> list[Device]:
+    """The devices that can be used."""
+    return installed().survey()[0]
+
+
+def register_plugin(plugin: object, name: str | None = None) -> None:
+    """Add a module or object with hook implementations, as an entry point would, for graphs compiled from now on."""
+    installed().register(plugin, name)
+
+
+def unregister_plugin(plugin: object) -> None:
+    """Undo `register_plugin`."""
+    installed().unregister(plugin)

@@ -1,0 +1,1 @@
+"""What serves a finalized graph: ModelGraph, the executor and its plans."""

@@ -1,0 +1,1 @@
+"""Symbolic dimensions, and the rules that carry them through operators."""

@@ -1,0 +1,89 @@
+"""The value types of the public API."""
+
+import enum
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from clika_core._errors import invalid
+
+Array = NDArray[Any]
+PRECISIONS = ("exact", "bf16", "fp16", "tf32")
+
+
+@attrs.frozen
+class TensorSpec:
+    """The name, type and shape of an input or output.
+
+    `dims` is None when even the rank is unknown. For a sequence, an optional or a map, `kind` says so, and
+    `dtype` and `dims` describe the elements.
+    """
+
+    DYNAMIC_DIM: ClassVar[int] = -1
+
+    name: str
+    dtype: np.dtype | None = attrs.field(converter=attrs.converters.optional(np.dtype))
+    dims: tuple[int, ...] | None = attrs.field(converter=attrs.converters.optional(tuple))
+    dim_names: tuple[str | None, ...] = attrs.field(converter=tuple, eq=False)
+    kind: str = "tensor"
+
+    @dim_names.default
+    def _unnamed(self) -> tuple[None, ...]:
+        return (None,) * len(self.dims or ())
+
+    def __str__(self) -> str:
+        if self.dims is None:
+            shape = "[...]"
+        else:
+            sizes = (name or "?" if d < 0 else str(d) for d, name in zip(self.dims, self.dim_names, strict=True))
+            shape = f"[{', '.join(sizes)}]"
+        element = f"{'string' if self.dtype == object else self.dtype or '?'}{shape}"
+        return f"{self.name}: {element if self.kind == 'tensor' else f'{self.kind} of {element}'}"
+
+
+class Layout(enum.Enum):
+    """The order of an image tensor's axes."""
+
+    NCHW = enum.auto()
+    NHWC = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+def _positive(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1):
+        raise invalid(f"{field.name} must be a positive integer, not {value!r}")
+
+
+def _known_precision(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if value not in PRECISIONS:
+        raise invalid(f"{field.name} must be one of {', '.join(PRECISIONS)}, not {value!r}")
+
+
+def _names(value: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if value is None else (value,) if isinstance(value, str) else tuple(value)
+
+
+@attrs.frozen(kw_only=True)
+class CompileOptions:
+    """How a model becomes a ModelGraph."""
+
+    sample_inputs: Mapping[str, Any] | Sequence[Any] | None = attrs.field(default=None, eq=False)
+    threads: int | None = attrs.field(default=None, validator=_positive)
+    precision: str = attrs.field(default="exact", validator=_known_precision)
+    cpu_fallback: bool = True
+    jit: bool = True
+    outputs: tuple[str, ...] | None = attrs.field(default=None, converter=_names)
+    memory_limit: int | None = attrs.field(default=None, validator=_positive)
+
+
+@attrs.frozen(kw_only=True)
+class ExecutionOptions:
+    """What to record during a run. The executor keeps each record; a path also writes it there as JSON."""
+
+    profile: bool = False
+    trace: bool | str | os.PathLike[str] = False
+    dump_minmax: bool | str | os.PathLike[str] = False

@@ -1,0 +1,35 @@
+"""What a backend is written with. See docs/writing-a-backend.md."""
+
+from clika_core._errors import invalid, unsupported
+from clika_core._limits import MAX_RANK, MAX_TENSOR_BYTES
+from clika_core._nodes import Node, Value
+from clika_core._plugins.hooks import HOOK_VERSION
+from clika_core._plugins.kernels import Kernel, KernelSet, WeightPacker
+from clika_core._plugins.partitions import Partition, PartitionCompiler, Program, StepTime, Weights
+from clika_core._plugins.placement import Backend, Device, Stream
+from clika_core._plugins.registry import register_plugin, unregister_plugin
+from clika_core._types import Array
+
+__all__ = [
+    "HOOK_VERSION",
+    "MAX_RANK",
+    "MAX_TENSOR_BYTES",
+    "Array",
+    "Backend",
+    "Device",
+    "Kernel",
+    "KernelSet",
+    "Node",
+    "Partition",
+    "PartitionCompiler",
+    "Program",
+    "StepTime",
+    "Stream",
+    "Value",
+    "WeightPacker",
+    "Weights",
+    "invalid",
+    "register_plugin",
+    "unregister_plugin",
+    "unsupported",
+]

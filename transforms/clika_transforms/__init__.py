@@ -1,0 +1,1 @@
+"""Device-neutral graph transforms, one to a file."""
