@@ -1,0 +1,63 @@
+"""Tree ensembles: the step from a forest's raw scores to a node's outputs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx.defs
+
+from clika_core.backend import Array, Node, invalid
+from clika_cpu.kernels.ml import DOMAIN, ml_kernel
+from clika_cpu.kernels.ml.forest import Attributes, Forest, parse_forest, reals
+from clika_cpu.kernels.ml.scores import both_classes, class_labels, feature_rows, score_transform
+
+TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
+
+#: From raw scores [rows, targets] and the input's type to the node's outputs.
+Finisher = Callable[[Array, np.dtype], tuple[Array, ...]]
+
+
+def finisher(op_type: str, attributes: Attributes, forest: Forest) -> Finisher:
+    """What a tree operator does after `forest.scores`: base values, the post-transform and labels."""
+    transform = score_transform(attributes.get("post_transform", "NONE"))
+    target_count = forest.leaf_weights.shape[1]
+    base = reals(attributes, "base_values")
+    if len(base) not in (0, 1, target_count):
+        raise invalid(f"base_values must have {target_count} entries, not {len(base)}")
+    base = np.broadcast_to(base if base.size else np.float32(0), target_count)
+
+    if op_type == "TreeEnsemble":
+        return lambda scores, dtype: (transform(scores).astype(dtype),)
+    if op_type == "TreeEnsembleRegressor":
+        return lambda scores, dtype: (transform(scores + base).astype(np.float32),)
+
+    labels = class_labels(attributes.get("classlabels_strings", ()), attributes.get("classlabels_int64s", ()))
+    # Exporters give a binary model one score, under either class id: a probability for a forest, else a margin.
+    voted = set(attributes.get("class_ids", ())) if len(labels) == 2 else set()
+    only_column = voted.pop() if len(voted) == 1 else None
+    is_probability = attributes.get("post_transform", "NONE") in ("NONE", "PROBIT") and (forest.leaf_weights >= 0).all()
+
+    def classify(scores: Array, dtype: np.dtype) -> tuple[Array, ...]:
+        # Rounding first lets votes that tie in the model's own precision go to the first class.
+        scores = (scores + base).astype(np.float32)
+        if only_column is not None:
+            scores = both_classes(scores[:, only_column], is_probability=bool(is_probability))
+        return labels[scores.argmax(axis=1)], transform(scores)
+
+    return classify
+
+
+def _unknown_attributes(node: Node) -> str | None:
+    unknown = node.attributes.keys() - onnx.defs.get_schema(node.op_type, DOMAIN).attributes.keys()
+    return f"unknown attribute {', '.join(sorted(unknown))}" if unknown else None
+
+
+def tree_ensemble(op_type: str, /, **attributes: Any) -> Callable[[Array], tuple[Array, ...]]:
+    forest = parse_forest(op_type, attributes)
+    finish = finisher(op_type, attributes, forest)
+    return lambda x: finish(forest.scores(feature_rows(x)), x.dtype)
+
+
+for _op_type in TREE_OPERATORS:
+    ml_kernel(_op_type, factory=True, declines=_unknown_attributes)(functools.partial(tree_ensemble, _op_type))
