@@ -1,0 +1,100 @@
+"""Brings a model from the form in which users have it to the one that transforms and the planner rely on.
+
+A prepared model has no local functions and one spelling of each domain. Its nodes are sorted and agree with their
+schemas. Every node and value has a name of its own, but for omitted optional outputs, whose name is empty. An
+initializer is among the inputs only if a caller may override it.
+"""
+
+import difflib
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from clika_core._errors import invalid
+from clika_core._files.decoding import ABSENT
+from clika_core._files.fields import merge_opsets
+from clika_core._files.naming import FreshNames, value_renames
+from clika_core._files.traversal import graphs_within, values_of
+from clika_core._files.validation import check_structure, check_versions
+from clika_core._files.weights import check_weights_unchanged
+from clika_core._model.copying import copy_model
+from clika_core._model.functions import inline_functions
+from clika_core._model.ordering import sort_nodes
+from clika_core._model.schemas import check_node
+
+
+def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool = False) -> ir.Model:
+    """The prepared form of a model: a copy, unless `may_change` says that nobody else holds the model."""
+    if ABSENT in model.graph.meta:
+        raise invalid("the model has no graph")
+    check_versions(model)
+    check_weights_unchanged(model)
+    if model.functions:
+        model = inline_functions(model)
+    elif not may_change:
+        model = copy_model(model)
+    opsets = merge_opsets(model.opset_imports.items())
+    model.opset_imports.clear()
+    model.opset_imports.update(opsets)
+    graphs = graphs_within(model.graph)
+    if model.ir_version < 4:
+        _make_initializers_constant(model, graphs)
+    if outputs is not None:
+        _select_outputs(model.graph, outputs)
+    make_well_formed(model, across_subgraphs=True)
+    _check_interface(model.graph)
+    nodes = [node for graph in graphs for node in graph]
+    for node in nodes:
+        check_node(node, opsets)
+    _name_nodes(nodes)
+    return model
+
+
+def make_well_formed(model: ir.Model, *, across_subgraphs: bool) -> None:
+    """Sort the nodes and tell values of one name apart, then refuse what is still wrong."""
+    ports = {value.name: value for value in model.graph.inputs}
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.name and ports.setdefault(value.name, value) is not value:
+            raise invalid(f"two of the graph's inputs and outputs are named {value.name!r}")
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        sort_nodes(graph)
+        for value, name in value_renames(graph, across_subgraphs=across_subgraphs).items():
+            value.name = name
+    check_structure(model)
+
+
+def _make_initializers_constant(model: ir.Model, graphs: list[ir.Graph]) -> None:
+    for graph in graphs:
+        graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    model.ir_version = 4  # The first in which an initializer need not be an input.
+
+
+def _select_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
+    """Return the named values, and drop the nodes that they do not need. The inputs stay as they are."""
+    values = {value.name: value for value in (*values_of(graph), *graph.outputs) if value.name}
+    for name in names:
+        if not isinstance(name, str) or name not in values:
+            close = difflib.get_close_matches(str(name), values)
+            hint = f"; similar names: {', '.join(map(repr, close))}" if close else ""
+            raise invalid(f"outputs names {name!r}, which is not a value of the graph{hint}")
+    graph.outputs[:] = [values[name] for name in names]
+
+
+def _check_interface(graph: ir.Graph) -> None:
+    if not graph.outputs:
+        raise invalid("the graph has no outputs")
+    for value in graph.initializers.values():
+        tensor = value.const_value
+        assert tensor is not None
+        if not value.is_graph_input():
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape, frozen=True)
+        elif value.dtype != tensor.dtype:
+            raise invalid(f"the input {value.name!r} is declared {value.dtype}, but its initializer is {tensor.dtype}")
+
+
+def _name_nodes(nodes: list[ir.Node]) -> None:
+    owners = {node.name: node for node in reversed(nodes)}
+    fresh = FreshNames(owners)
+    for node in nodes:
+        if not node.name or owners[node.name] is not node:
+            node.name = fresh.like(node.name or node.op_type)
