@@ -7,7 +7,10 @@ import attrs
 import onnx_ir as ir
 
 from clika_core._errors import ClikaError, Status, invalid
+from clika_core._files.traversal import graphs_within
+from clika_core._model.copying import copy_model
 from clika_core._optimizer.checks import Checker
+from clika_core._optimizer.facts import Facts
 from clika_core._optimizer.options import OptimizeOptions
 from clika_core._optimizer.report import OptimizeReport
 from clika_core._plugins.hooks import Transform
@@ -19,7 +22,7 @@ class _Entry:
 
     name: str
     function: Callable[[ir.Model], bool]
-    #: Shipped with clika, and so known to say truly whether it changed the graph.
+    #: Shipped with clika, and so known to keep each value's meaning and to say truly whether it changed anything.
     built_in: bool
     seconds: float = 0.0
     error: Exception | None = None
@@ -36,9 +39,9 @@ def optimize(
         raise invalid(f"expected OptimizeOptions, found {type(options).__name__}")
     entries = _entries(transforms, options.skip)
     checker = Checker(model)
-    attempt = _Attempt(model.clone(), checker, options, careful=False)
+    attempt = _Attempt(copy_model(model), checker, options, careful=False)
     while not attempt.run([entry for entry in entries if entry.error is None]):
-        attempt = _Attempt(model.clone(), checker, options, careful=True)
+        attempt = _Attempt(copy_model(model), checker, options, careful=True)
 
     changes, seconds = {entry.name: 0 for entry in entries}, {entry.name: 0.0 for entry in entries}
     for name in attempt.applied:
@@ -74,11 +77,14 @@ class _Attempt:
     _unchecked: bool = False
     # The built-in transforms that found nothing to do in the graph as it is now.
     _idle: set[_Entry] = attrs.Factory(set)
+    _facts: Facts = attrs.Factory(lambda self: Facts(self.model), takes_self=True)
 
     def run(self, entries: Sequence[_Entry]) -> bool:
         """False if the copy is spoilt. The entry to blame, if that is known, then has its error set."""
         while self.iterations < self.options.max_iterations and not self.converged and not self._is_stopped():
             self.iterations += 1
+            if self._facts.refresh():
+                self._idle.clear()
             applied_before = len(self.applied)
             for entry in entries:
                 if self._is_stopped():
@@ -96,11 +102,7 @@ class _Attempt:
             return False
         start = time.perf_counter()
         try:
-            changed = bool(entry.function(self.model))
-            if not entry.built_in:
-                self.checker.check_closely(self.model)
-            elif changed and self.careful:
-                self.checker.check(self.model)
+            changed = self._call(entry)
         except Exception as error:
             if not self._unchecked:  # else an earlier transform may be the cause, which a careful attempt will tell
                 entry.error = error
@@ -114,6 +116,18 @@ class _Attempt:
         elif entry.built_in:
             self._idle.add(entry)
         return True
+
+    def _call(self, entry: _Entry) -> bool:
+        if entry.built_in:
+            with self._facts.shared():
+                changed = entry.function(self.model)
+            if changed and self.careful:
+                self.checker.check(self.model)
+            return changed
+        changed = bool(entry.function(self.model))
+        self._facts.forget()
+        self.checker.check_closely(self.model)
+        return changed
 
     def _is_sound(self) -> bool:
         if self._unchecked:
@@ -143,4 +157,4 @@ def _entry(transform: Callable[[ir.Model], bool]) -> _Entry:
 
 
 def _count_nodes(model: ir.Model) -> int:
-    return sum(1 for _ in model.graph.all_nodes())
+    return sum(map(len, graphs_within(model.graph)))
