@@ -22,11 +22,10 @@ ABSENT = "clika.absent"
 
 Scope = ChainMap[str, ir.Value]
 _Kind = ir.AttributeType
-_Attribute = onnx.AttributeProto
-_PLAIN_FIELDS = {_Attribute.INT: "i", _Attribute.FLOAT: "f", _Attribute.INTS: "ints", _Attribute.FLOATS: "floats"}
+_PLAIN_FIELDS = {_Kind.INT: "i", _Kind.FLOAT: "f", _Kind.INTS: "ints", _Kind.FLOATS: "floats"}
 # For the oldest exporters, which leave an attribute's type out.
 _KIND_OF_FIELD = {"s": _Kind.STRING, "strings": _Kind.STRINGS, "t": _Kind.TENSOR, "g": _Kind.GRAPH} | {
-    field: _Kind(kind) for kind, field in _PLAIN_FIELDS.items()
+    field: kind for kind, field in _PLAIN_FIELDS.items()
 }
 
 
@@ -109,7 +108,7 @@ class _Decoder:
             if value is None or value.const_value is not None:
                 value = _define(scope, name, "an initializer")
             if value.type is None or isinstance(value.type, ir.SparseTensorType):
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape, frozen=True)
+                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy(), frozen=True)
             value.const_value = tensor
             values.append(value)
         return values

@@ -117,7 +117,7 @@ class _Encoder:
         _write_extras(proto, node)
 
     def _attribute(self, proto: onnx.AttributeProto, attribute: ir.Attr) -> None:
-        proto.name, proto.type = attribute.name, attribute.type.value
+        proto.name, proto.type = attribute.name, onnx.AttributeProto.AttributeType.Value(attribute.type.name)
         if attribute.doc_string:
             proto.doc_string = attribute.doc_string
         if attribute.ref_attr_name is not None:
@@ -130,10 +130,10 @@ class _Encoder:
             case _Kind.STRINGS:
                 proto.strings.extend(map(_to_bytes, value))
             case _Kind.TENSOR:
-                write_tensor(proto.t, value, value.name, self._external)
+                write_tensor(proto.t, value, None, self._external)
             case _Kind.TENSORS:
                 for tensor in value:
-                    write_tensor(proto.tensors.add(), tensor, tensor.name, self._external)
+                    write_tensor(proto.tensors.add(), tensor, None, self._external)
             case _Kind.GRAPH:
                 self.graph(proto.g, value)
             case _Kind.GRAPHS:

@@ -1,6 +1,6 @@
 """The small fields that many ONNX messages share: text, metadata, opset imports and types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -52,6 +52,15 @@ def merge_opsets(imports: Iterable[tuple[str, int]]) -> dict[str, int]:
         domain = "" if spelling == "ai.onnx" else spelling
         opsets[domain] = max(version, opsets.get(domain, version))
     return opsets
+
+
+def set_opsets(graph: ir.Graph, versions: Mapping[str, int]) -> None:
+    """Replace a graph's opset imports, inside the dict that its model shares."""
+    if not isinstance(versions, Mapping):
+        raise invalid(f'opset imports map each domain to a version, as in {{"": 21}}, not {versions!r}')
+    merged = merge_opsets(versions.items())
+    graph.opset_imports.clear()
+    graph.opset_imports.update(merged)
 
 
 def read_element_type(code: int, owner: str) -> ir.DataType:

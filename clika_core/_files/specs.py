@@ -1,5 +1,7 @@
 """A value's declared type and shape as a TensorSpec."""
 
+from typing import Any
+
 import onnx_ir as ir
 
 from clika_core._files.fields import MapType
@@ -14,6 +16,6 @@ def spec_of(value: ir.Value) -> TensorSpec:
     dtype = value.dtype.numpy() if value.dtype else None
     if value.shape is None:
         return TensorSpec(name, dtype, None, kind=kind)
-    dims = [dim if isinstance(dim, int) and dim >= 0 else TensorSpec.DYNAMIC_DIM for dim in value.shape]
-    names = [None if isinstance(dim, int) else dim.value or None for dim in value.shape]
+    dims: Any = [dim if isinstance(dim, int) and dim >= 0 else TensorSpec.DYNAMIC_DIM for dim in value.shape]
+    names: Any = [None if isinstance(dim, int) else dim.value or None for dim in value.shape]
     return TensorSpec(name, dtype, dims, names, kind)

@@ -19,6 +19,8 @@ ExternalSource = Callable[[onnx.TensorProto, int], Array]
 # Offered each tensor before it is embedded. It returns the external-data entries if it stores the tensor elsewhere.
 ExternalSink = Callable[[ir.TensorProtocol], dict[str, str] | None]
 
+# onnx_ir renames a tensor along with a value that holds it, and the copies of a model share their tensors.
+_NAME_IN_FILE = "clika.name"
 _STORAGE_TYPES = {
     "float_data": "<f4",
     "double_data": "<f8",
@@ -36,14 +38,13 @@ def read_tensor(proto: onnx.TensorProto, external: ExternalSource) -> ir.TensorP
     _check_dims(dims, dtype, owner)
     tensor: ir.TensorProtocol
     if dtype == ir.DataType.STRING:
-        if len(proto.string_data) != math.prod(dims):
-            raise invalid(
-                f"{owner} of shape {list(dims)} needs {math.prod(dims)} strings, not {len(proto.string_data)}"
-            )
+        if len(proto.string_data) != (count := math.prod(dims)):
+            raise invalid(f"{owner} of shape {list(dims)} needs {count} strings, not {len(proto.string_data)}")
         tensor = ir.StringTensor(np.array(list(proto.string_data), object).reshape(dims))
     else:
         tensor = _read_numbers(proto, dtype, dims, external, owner)
     tensor.name, tensor.doc_string = text(proto.name) or None, text(proto.doc_string) or None
+    tensor.meta[_NAME_IN_FILE] = tensor.name
     if metadata := read_metadata(proto.metadata_props):
         tensor.metadata_props.update(metadata)
     return tensor
@@ -110,7 +111,7 @@ def read_sparse_tensor(proto: onnx.SparseTensorProto, external: ExternalSource) 
 
 
 def write_tensor(proto: onnx.TensorProto, tensor: ir.TensorProtocol, name: str | None, external: ExternalSink) -> None:
-    if name:
+    if name := name or tensor.meta.get(_NAME_IN_FILE):
         proto.name = name
     proto.data_type = tensor.dtype
     proto.dims.extend(tensor.shape.numpy())

@@ -51,6 +51,23 @@ def tensors_of(model: ir.Model) -> Iterator[ir.TensorProtocol]:
                     yield from [attribute.value] if attribute.type is _TENSOR else attribute.value
 
 
+def nodes_within(node: ir.Node) -> list[ir.Node]:
+    """A node and all those in its subgraphs."""
+    nodes = [node]
+    for current in nodes:
+        for graph in subgraphs_of(current):
+            nodes += graph
+    return nodes
+
+
+def remove_nodes(graph: ir.Graph, nodes: list[ir.Node]) -> None:
+    """Remove nodes, so that neither they nor their subgraphs count as users of anything."""
+    for node in (inner for outer in nodes for inner in nodes_within(outer)):
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
+    graph.remove(nodes)
+
+
 def is_omitted(output: ir.Value) -> bool:
     """Whether a node's output only holds the place of an optional one that was left out."""
     return not output.name and not output.uses() and not output.is_graph_output()

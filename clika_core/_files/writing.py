@@ -51,6 +51,8 @@ def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
             _write(encode_model(model, lambda _: None), target)
     except OSError as error:
         raise file_error(f"cannot save to {target}", error) from error
+    except (TypeError, ValueError) as error:  # An edit left something that protobuf has no field for.
+        raise invalid(f"cannot save to {target}: names and metadata must be strings ({error})") from error
 
 
 def dump_model(model: ir.Model) -> tuple[bytes, list[Array]]:

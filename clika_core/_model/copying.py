@@ -42,6 +42,12 @@ def _copy_function(function: ir.Function) -> ir.Function:
     return ir.Function(*function.identifier(), graph=body, attributes=list(function.attributes.values()))
 
 
+def _copy_type(kind: ir.TypeProtocol | None) -> ir.TypeProtocol | None:
+    if type(kind) is ir.TensorType:  # Nearly always, and ten times as fast.
+        return ir.TensorType(kind.dtype, denotation=kind.denotation)
+    return kind and copy.deepcopy(kind)
+
+
 @attrs.frozen
 class _Frame:
     """The main graph, or one call of a function: what the names inside it stand for in the copy."""
@@ -53,12 +59,9 @@ class _Frame:
     prefix: str = ""
 
     def define(self, value: ir.Value) -> ir.Value:
-        kind = value.type
         twin = self.values[value] = ir.Value(
             name=value.name and self.prefix + value.name,
-            type=ir.TensorType(kind.dtype, denotation=kind.denotation)
-            if type(kind) is ir.TensorType
-            else copy.deepcopy(kind),
+            type=_copy_type(value.type),
             shape=value.shape if value.shape is None or value.shape.frozen else value.shape.copy(),
             const_value=value.const_value,
             doc_string=value.doc_string,

@@ -10,7 +10,7 @@ from clika_core._files.decoding import decode_model
 from clika_core._files.encoding import encode_model
 from clika_core._files.traversal import check_nesting, describe, graphs_within, over_limit, subgraphs_of
 from clika_core._model.copying import copy_model
-from clika_core._model.schemas import find_schema
+from clika_core._model.schemas import check_node, find_schema
 
 
 def inline_functions(model: ir.Model) -> ir.Model:
@@ -50,6 +50,7 @@ def _rebind(node: ir.Node, written_for: int, opset: int) -> None:
     # The control flow operators have only gained element types, but for Scan's first version.
     if old is None or old is new or (subgraphs_of(node) and new is not None and 8 not in (old.since, new.since)):
         return
+    check_node(node, {node.domain: written_for})  # The converter trusts its input.
     try:
         converted = _convert(node, written_for, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:

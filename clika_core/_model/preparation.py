@@ -8,15 +8,17 @@ initializer is among the inputs only if a caller may override it.
 import difflib
 from collections.abc import Sequence
 
+import onnx
 import onnx_ir as ir
 
 from clika_core._errors import invalid
 from clika_core._files.decoding import ABSENT
-from clika_core._files.fields import merge_opsets
+from clika_core._files.fields import UNREAD, read_type, set_opsets
 from clika_core._files.naming import FreshNames, value_renames
-from clika_core._files.traversal import graphs_within, values_of
+from clika_core._files.traversal import graphs_within, nodes_within, remove_nodes, values_of
 from clika_core._files.validation import check_structure, check_versions
 from clika_core._files.weights import check_weights_unchanged
+from clika_core._files.writing import dump_model
 from clika_core._model.copying import copy_model
 from clika_core._model.functions import inline_functions
 from clika_core._model.ordering import sort_nodes
@@ -33,24 +35,40 @@ def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool 
         model = inline_functions(model)
     elif not may_change:
         model = copy_model(model)
-    opsets = merge_opsets(model.opset_imports.items())
-    model.opset_imports.clear()
-    model.opset_imports.update(opsets)
-    graphs = graphs_within(model.graph)
+    set_opsets(model.graph, model.opset_imports)
     if model.ir_version < 4:
-        _make_initializers_constant(model, graphs)
+        _make_initializers_constant(model)
     if outputs is not None:
         _select_outputs(model.graph, outputs)
-    make_well_formed(model, across_subgraphs=True)
+    _make_well_formed(model, across_subgraphs=True)
+    if outputs is not None:
+        _drop_unneeded_nodes(model.graph)
     _check_interface(model.graph)
-    nodes = [node for graph in graphs for node in graph]
+    nodes = [node for graph in graphs_within(model.graph) for node in graph]
     for node in nodes:
-        check_node(node, opsets)
+        check_node(node, model.opset_imports)
     _name_nodes(nodes)
+    # Training and sharding information would not follow the changes that transforms make.
+    if model.meta.pop(UNREAD, None) is not None:
+        for node in nodes:
+            node.meta.pop(UNREAD, None)
     return model
 
 
-def make_well_formed(model: ir.Model, *, across_subgraphs: bool) -> None:
+def prepare_for_saving(model: ir.Model) -> ir.Model:
+    """A copy that other runtimes read, however the model was edited: sorted, and with a type for every output."""
+    check_versions(model)
+    model = copy_model(model)
+    _make_well_formed(model, across_subgraphs=False)
+    if untyped := {value.name: value for value in model.graph.outputs if value.type is None or value.shape is None}:
+        skeleton, _ = dump_model(model)
+        for info in onnx.shape_inference.infer_shapes(skeleton).graph.output:
+            if (value := untyped.get(info.name)) is not None:
+                value.type, value.shape = read_type(info.type, repr(info.name))
+    return model
+
+
+def _make_well_formed(model: ir.Model, *, across_subgraphs: bool) -> None:
     """Sort the nodes and tell values of one name apart, then refuse what is still wrong."""
     ports = {value.name: value for value in model.graph.inputs}
     for value in (*model.graph.inputs, *model.graph.outputs):
@@ -63,14 +81,13 @@ def make_well_formed(model: ir.Model, *, across_subgraphs: bool) -> None:
     check_structure(model)
 
 
-def _make_initializers_constant(model: ir.Model, graphs: list[ir.Graph]) -> None:
-    for graph in graphs:
+def _make_initializers_constant(model: ir.Model) -> None:
+    for graph in graphs_within(model.graph):
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
     model.ir_version = 4  # The first in which an initializer need not be an input.
 
 
 def _select_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
-    """Return the named values, and drop the nodes that they do not need. The inputs stay as they are."""
     values = {value.name: value for value in (*values_of(graph), *graph.outputs) if value.name}
     for name in names:
         if not isinstance(name, str) or name not in values:
@@ -80,6 +97,18 @@ def _select_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     graph.outputs[:] = [values[name] for name in names]
 
 
+def _drop_unneeded_nodes(graph: ir.Graph) -> None:
+    """So that the early part of a model runs even if a later one is unsupported. The inputs stay as they are."""
+    needed: set[ir.Value | None] = set(graph.outputs)
+    unneeded = []
+    for node in reversed(graph):
+        if needed.isdisjoint(node.outputs):
+            unneeded.append(node)
+        else:
+            needed.update(value for inner in nodes_within(node) for value in inner.inputs)
+    remove_nodes(graph, unneeded)
+
+
 def _check_interface(graph: ir.Graph) -> None:
     if not graph.outputs:
         raise invalid("the graph has no outputs")
@@ -87,7 +116,7 @@ def _check_interface(graph: ir.Graph) -> None:
         tensor = value.const_value
         assert tensor is not None
         if not value.is_graph_input():
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape, frozen=True)
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy(), frozen=True)
         elif value.dtype != tensor.dtype:
             raise invalid(f"the input {value.name!r} is declared {value.dtype}, but its initializer is {tensor.dtype}")
 

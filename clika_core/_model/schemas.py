@@ -55,7 +55,7 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
         schema.since_version,
         _Ports.of(schema.min_input, schema.max_input, schema.inputs),
         _Ports.of(schema.min_output, schema.max_output, schema.outputs),
-        {name: ir.AttributeType(int(item.type)) for name, item in schema.attributes.items()},
+        {name: ir.AttributeType(item.type.value) for name, item in schema.attributes.items()},
         tuple(name for name, item in schema.attributes.items() if item.required),
     )
 
