@@ -21,7 +21,6 @@ class Value:
     constant: Array | None = None
     # The elements, as dimensions in an object array, of a small tensor that is computed from shapes.
     content: Array | None = None
-    producer: Node | None = None
 
     @classmethod
     def of(cls, array: Any, name: str = "") -> Value:

@@ -35,6 +35,12 @@ class Kernel:
     #: Positions of inputs, such as shapes and axes, that arrive as host arrays on any device.
     host_inputs: tuple[int, ...] = ()
     factory: bool = False
+    #: What reports call this kind of kernel.
+    family: str = "kernel"
+
+    @property
+    def operator(self) -> str:
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
     @functools.cached_property
     def keywords(self) -> Mapping[str, inspect.Parameter]:
@@ -43,9 +49,9 @@ class Kernel:
 
     def refusal(self, node: Node) -> str | None:
         """Why this kernel cannot compute `node`."""
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in self.keywords.values())
-        if not takes_any and (unknown := sorted(node.attributes.keys() - self.keywords.keys())):
-            return f"unknown attribute {', '.join(unknown)}"
+        unknown = node.attributes.keys() - self.keywords.keys()
+        if unknown and not any(p.kind is p.VAR_KEYWORD for p in self.keywords.values()):
+            return f"unknown attribute {', '.join(sorted(unknown))}"
         return self.declines(node) if self.declines else None
 
     def bind(self, attributes: Mapping[str, Any], num_outputs: int) -> Callable[..., Any]:
@@ -55,17 +61,20 @@ class Kernel:
 
 
 class KernelSet:
-    """Collects kernels: `kernel = KernelSet()`, then `@kernel("Relu")` above each function."""
+    """Collects kernels: `kernel = KernelSet()`, then `@kernel("Relu")` above each function.
 
-    def __init__(self, priority: int = 0) -> None:
-        self._priority = priority
+    Its keywords are defaults for the fields of `Kernel`.
+    """
+
+    def __init__(self, **defaults: Any) -> None:
+        self._defaults = defaults
         self._kernels: list[Kernel] = []
 
     def __call__(self, *op_types: str, **fields: Any) -> Callable[[Function], Function]:
         """Register the function for each of `op_types`; `fields` are those of `Kernel`."""
 
         def register(function: Function) -> Function:
-            self._kernels += [Kernel(op, function, **{"priority": self._priority, **fields}) for op in op_types]
+            self._kernels += [Kernel(op, function, **self._defaults | fields) for op in op_types]
             return function
 
         return register

@@ -65,7 +65,7 @@ class Registry:
         if backend not in self._kernels:
             table: dict[str, list[Kernel]] = {}
             for kernel in sorted(self._gather("clika_kernels", backend=backend), key=lambda k: -k.priority):
-                table.setdefault(f"{kernel.domain}.{kernel.op_type}".lstrip("."), []).append(kernel)
+                table.setdefault(kernel.operator, []).append(kernel)
             self._kernels[backend] = table
         return self._kernels[backend]
 

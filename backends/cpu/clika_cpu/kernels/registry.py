@@ -2,4 +2,4 @@
 
 from clika_core.backend import KernelSet
 
-kernel = KernelSet()
+kernel = KernelSet(family="numpy")

@@ -1,0 +1,23 @@
+"""Facts about a model's values that hold for every valid input, for transforms."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from clika_core._errors import ClikaError
+from clika_core._files.specs import spec_of
+from clika_core._nodes import Value
+from clika_core._planning.flat import Scope
+from clika_core._planning.tracing import Tracer
+from clika_core._shapes.context import Context
+
+
+def analyze(model: ir.Model) -> dict[ir.Value, Value]:
+    """The type, symbolic shape and known elements of the main graph's values; empty for an invalid model."""
+    scope = Scope(model.opset_imports)
+    graph = scope.convert(model.graph, {value.name or "" for value in model.graph.inputs})
+    try:
+        trace = Tracer(Context(sound=True), {}).trace(graph, [spec_of(value) for value in model.graph.inputs])
+    except ClikaError:
+        return {source: value for source, value in scope.values.items()}
+    return {source: trace.values.get(value, value) for source, value in scope.values.items()}

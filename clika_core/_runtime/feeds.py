@@ -1,0 +1,60 @@
+"""Matches what a caller passes, by position or by name, to a graph's inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from clika_core._errors import invalid
+from clika_core._files.specs import spec_of
+from clika_core._plugins.placement import Device
+from clika_core._runtime import tensors
+
+
+class Interface:
+    """A graph's inputs and outputs. `defaulted` inputs have an initializer, and may be fed by name."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.declared = {spec.name: spec for spec in map(spec_of, graph.inputs)}
+        self.defaulted = {value.name for value in graph.inputs if value.const_value is not None}
+        self.inputs = [spec for name, spec in self.declared.items() if name not in self.defaulted]
+        self.outputs = [spec_of(value) for value in graph.outputs]
+        self.input_names = [spec.name for spec in self.inputs]
+        self.output_names = [spec.name for spec in self.outputs]
+
+    def accept(self, given: Any, device: Device) -> dict[str, Any]:
+        """The inputs, checked and converted, in declaration order."""
+        named = _by_name(given, self.input_names, "input")
+        if unknown := [name for name in named if name not in self.declared]:
+            raise invalid(f"the graph has no input {_listed(unknown)}; its inputs are {_listed(self.input_names)}")
+        if missing := [name for name in self.input_names if name not in named]:
+            raise invalid(f"missing input {_listed(missing)}; the graph's inputs are {_listed(self.input_names)}")
+        return {
+            name: tensors.accept(named[name], spec, device) for name, spec in self.declared.items() if name in named
+        }
+
+    def buffers(self, given: Any) -> list[Any]:
+        """The caller's buffer for each output, or None."""
+        if not isinstance(given, Mapping):
+            _by_name(given, self.output_names, "output")
+            return list(given)
+        if unknown := [name for name in given if name not in self.output_names]:
+            raise invalid(f"the graph has no output {_listed(unknown)}; its outputs are {_listed(self.output_names)}")
+        unused = dict(given)
+        return [unused.pop(name, None) for name in self.output_names]
+
+
+def _by_name(given: Any, names: Sequence[str], what: str) -> Mapping[str, Any]:
+    if isinstance(given, Mapping):
+        return given
+    if not isinstance(given, list | tuple):
+        raise invalid(f"{what}s must come as a list or a dict for {_listed(names)}, found {type(given).__name__}")
+    if len(given) != len(names):
+        raise invalid(f"expected {len(names)} {what}s ({_listed(names)}), found {len(given)}")
+    return dict(zip(names, given, strict=True))
+
+
+def _listed(names: Sequence[object], most: int = 12) -> str:
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if names[most:] else "") or "none"

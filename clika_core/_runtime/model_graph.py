@@ -1,0 +1,253 @@
+"""ModelGraph: a compiled model, from optimizing and placing to serving."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+import attrs
+import onnx_ir as ir
+
+from clika_core._errors import ClikaError, Status, invalid
+from clika_core._files.writing import dump_model, restore_model
+from clika_core._optimizer.driver import optimize
+from clika_core._optimizer.options import OptimizeOptions
+from clika_core._optimizer.report import OptimizeReport
+from clika_core._plugins.placement import Device, Stream
+from clika_core._plugins.registry import installed
+from clika_core._runtime import forking
+from clika_core._runtime.engine import Engine
+from clika_core._runtime.executor import Executor
+from clika_core._runtime.feeds import Interface
+from clika_core._runtime.reports import PlacementReport
+from clika_core._types import CompileOptions, ExecutionOptions, TensorSpec
+
+PICKLE_FORMAT = 1
+
+
+@attrs.define
+class _Contents:
+    model: ir.Model
+    options: CompileOptions
+    transforms: list[Callable[[ir.Model], bool]]
+    device: Device
+    stream: Stream | None = None
+
+
+class ModelGraph:
+    """A model on its way to a device, or serving there. Get one from `clika.load` or `OnnxModel.compile`."""
+
+    def __init__(self, model: ir.Model, options: CompileOptions) -> None:
+        registry = installed()
+        self._adopt(_Contents(model, options, [*registry.transforms()], registry.resolve("cpu")[0]), None)
+
+    def _adopt(self, contents: _Contents | None, engine: Engine | None) -> None:
+        self._contents, self._engine = contents, engine
+        self.after_fork()
+        forking.watch(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    @property
+    def device(self) -> Device:
+        return self._held().device
+
+    @property
+    def model(self) -> ir.Model:
+        """The graph as it stands, optimized or not. Change it through `transforms` only."""
+        return self._held().model
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._interface().input_names)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self._interface().output_names)
+
+    def inputs(self) -> list[TensorSpec]:
+        return list(self._interface().inputs)
+
+    def outputs(self) -> list[TensorSpec]:
+        return list(self._interface().outputs)
+
+    @property
+    def is_finalized(self) -> bool:
+        return self._engine is not None
+
+    @property
+    def is_empty(self) -> bool:
+        return self._contents is None
+
+    @property
+    def transforms(self) -> list[Callable[[ir.Model], bool]]:
+        """This graph's own list, which `optimize` repeats."""
+        return self._held().transforms
+
+    @transforms.setter
+    def transforms(self, transforms: list[Callable[[ir.Model], bool]]) -> None:
+        self._held().transforms = list(transforms)
+
+    @property
+    def executor(self) -> Executor:
+        self._finalized()
+        return Executor(self)
+
+    def optimize(self, options: OptimizeOptions | None = None) -> OptimizeReport:
+        """Repeat the transforms until nothing changes. One that fails is undone and skipped."""
+        options = options or OptimizeOptions()
+        with self._lock:
+            contents = self._held()
+            if self.is_finalized:
+                raise ClikaError(Status.FAILED_PRECONDITION, "a finalized graph cannot be optimized any more")
+            model = _specialized(contents) if options.specialize else contents.model
+            contents.model, report = optimize(model, contents.transforms, options)
+            return report
+
+    def to(self, where: Device | Stream | str | Any) -> Self:
+        """Choose the device or stream; a finalized graph moves there, or stays where it is if that fails."""
+        with self._lock:
+            contents, old = self._held(), self._engine
+            device, stream = installed().resolve(where)
+            if old is not None and device == old.device:
+                device.synchronize(old.stream)
+                self._engine = old.on_stream(stream)
+            elif old is not None:
+                self._engine = _build(contents, device, stream, old.ranks)
+            contents.device, contents.stream = device, stream
+            _wait_for(old)
+        return self
+
+    def finalize(self) -> Self:
+        """Place the nodes, pack the weights, and plan order and memory."""
+        with self._lock:
+            contents = self._held()
+            self._engine = self._engine or _build(contents, contents.device, contents.stream, {})
+        return self
+
+    finalize_graph = finalize
+
+    def run(self, inputs: Any, bound_outputs: Any = None, *, options: ExecutionOptions | None = None) -> list[Any]:
+        """Compute the outputs from a list or dict of inputs, into the given buffers where there are some."""
+        engine = self._engine or self._finalized()
+        running = engine.running
+        running.append(None)
+        try:
+            return engine.run(inputs, bound_outputs, options)
+        except MemoryError as error:
+            raise _out_of_memory(engine.device, error) from error
+        finally:
+            running.pop()
+
+    def placement_report(self) -> PlacementReport:
+        return self._finalized().placement_report()
+
+    def take(self) -> ModelGraph:
+        """Hand the graph to a new object, and leave this one empty."""
+        with self._lock:
+            heir = object.__new__(type(self))
+            heir._adopt(self._held(), self._engine)
+            self._contents = self._engine = None
+        return heir
+
+    def close(self) -> None:
+        """Wait for running calls, and release the memory on host and device."""
+        with self._lock:
+            contents, engine = self._contents, self._engine
+            self._contents = self._engine = None
+            _wait_for(engine)
+        if contents is not None:
+            # onnx_ir's graphs are cyclic, so the weights would otherwise stay until a full collection.
+            for graph in contents.model.graphs():
+                for value in graph.initializers.values():
+                    value.const_value = None
+
+    def __enter__(self) -> Self:
+        self._held()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "empty" if self.is_empty else f"{'finalized' if self.is_finalized else 'compiled'} for {self.device}"
+        return f"<ModelGraph, {state}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            contents, engine = self._held(), self._engine
+            model, weights = dump_model(contents.model)
+            built_in = {id(transform): transform.name for transform in installed().transforms()}
+            # A finalized graph has no more use for a function of the caller's, which may not pickle.
+            transforms = [built_in.get(id(t), t) for t in contents.transforms if id(t) in built_in or not engine]
+            return {
+                "format": PICKLE_FORMAT,
+                "model": model,
+                "weights": weights,
+                "options": attrs.asdict(contents.options, recurse=False),
+                "transforms": transforms,
+                "device": str(contents.device),
+                "ranks": engine and engine.ranks,
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format") != PICKLE_FORMAT:
+            found = state.get("format")
+            raise invalid(f"this ModelGraph was pickled in format {found}, and this clika reads {PICKLE_FORMAT}")
+        self.__init__(restore_model(state["model"], state["weights"]), CompileOptions(**state["options"]))  # type: ignore[misc]
+        known = {transform.name: transform for transform in installed().transforms()}
+        self.transforms = [known.get(t, t) for t in state["transforms"] if not isinstance(t, str) or t in known]
+        contents = self.to(state["device"])._held()
+        if state["ranks"] is not None:
+            self._engine = _build(contents, contents.device, None, state["ranks"])
+
+    def _held(self) -> _Contents:
+        if (contents := self._contents) is None:
+            raise ClikaError(Status.FAILED_PRECONDITION, "this ModelGraph is empty: it was closed, or taken")
+        return contents
+
+    def _finalized(self) -> Engine:
+        if (engine := self._engine) is None:
+            self._held()
+            raise ClikaError(Status.FAILED_PRECONDITION, "this ModelGraph is not finalized: call finalize() first")
+        return engine
+
+    def _interface(self) -> Interface:
+        engine = self._engine
+        return engine.interface if engine else Interface(self._held().model.graph)
+
+
+def _build(contents: _Contents, device: Device, stream: Stream | None, ranks: dict[int, int]) -> Engine:
+    try:
+        return Engine(contents.model, contents.options, device, stream, ranks)
+    except ClikaError:
+        raise
+    except MemoryError as error:
+        raise _out_of_memory(device, error) from error
+    except Exception as error:
+        raise ClikaError(Status.INTERNAL, f"finalizing for {device} failed: {type(error).__name__}: {error}") from error
+
+
+def _out_of_memory(device: Device, error: MemoryError) -> ClikaError:
+    return ClikaError(Status.RESOURCE_EXHAUSTED, f"out of memory on {device}: {error}")
+
+
+def _wait_for(engine: Engine | None) -> None:
+    # Polling keeps locks off the path of a run.
+    while engine is not None and engine.running:
+        time.sleep(0.001)
+
+
+def _specialized(contents: _Contents) -> ir.Model:
+    """A clone whose inputs have the shapes of the samples."""
+    if contents.options.sample_inputs is None:
+        raise ClikaError(Status.FAILED_PRECONDITION, "specialize needs CompileOptions.sample_inputs")
+    model = contents.model.clone()
+    samples = Interface(model.graph).accept(contents.options.sample_inputs, contents.device)
+    for value in model.graph.inputs:
+        if hasattr(sample := samples.get(value.name or ""), "shape"):
+            value.shape = ir.Shape(sample.shape)
+    return model

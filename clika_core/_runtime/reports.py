@@ -1,0 +1,45 @@
+"""Where each node of a finalized graph runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+
+@attrs.frozen
+class NodePlacement:
+    """`reason` says why the node fell back, to the CPU or to a slower kernel."""
+
+    name: str
+    op_type: str
+    device: str
+    kernel: str
+    reason: str = ""
+
+
+@attrs.frozen
+class Transfer:
+    value: str
+    source: str
+    destination: str
+
+
+@attrs.frozen
+class PlacementReport:
+    """One entry for each node, and the copies between devices inside a run. It prints as a table."""
+
+    nodes: Sequence[NodePlacement]
+    transfers: Sequence[Transfer]
+    #: How many runs of consecutive steps there are, each on one device.
+    partitions: int
+
+    def __iter__(self) -> Iterator[NodePlacement]:
+        return iter(self.nodes)
+
+    def __str__(self) -> str:
+        rows = [("node", "operator", "device", "kernel", "reason"), *map(attrs.astuple, self.nodes)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [f"transfer {move.value}: {move.source} -> {move.destination}" for move in self.transfers]
+        return "\n".join(lines)

@@ -1,0 +1,200 @@
+"""Serves one graph or subgraph: finds the plan whose assumptions a run meets, or makes one."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clika_core._errors import ClikaError, invalid
+from clika_core._nodes import Node, Value
+from clika_core._planning.flat import FlatGraph, subgraphs
+from clika_core._planning.tracing import Sighting, Tracer
+from clika_core._plugins.partitions import StepTime
+from clika_core._runtime import forking, tensors
+from clika_core._runtime.assembly import Assembly, BodyBinder, Workshop
+from clika_core._runtime.plan import Plan, Runner
+from clika_core._runtime.steps import Miss, Run, sight
+from clika_core._shapes.context import Context
+from clika_core._types import TensorSpec
+
+# Past this many plans, or attempts in one run, the plan that assumes nothing takes over.
+MAX_PLANS = 16
+MAX_ATTEMPTS = 6
+MAX_SIGNATURES = 256
+
+Route = tuple[Runner, Mapping[str, int], Plan]
+
+
+class PlanningWarning(RuntimeWarning):
+    """A backend failed to compile a graph, which runs on plain kernels instead."""
+
+
+class _NeedsInputs(Exception):
+    """Whether the device takes every node depends on the inputs of the first run."""
+
+
+class Session:
+    def __init__(self, graph: FlatGraph, specs: Sequence[TensorSpec | None], workshop: Workshop) -> None:
+        self.graph, self._specs, self._workshop = graph, specs, workshop
+        self.device = workshop.assigner.device
+        self._plans: list[Plan] = []
+        self._general: Plan | None = None
+        self._bodies: dict[FlatGraph, Session] = {}
+        #: By the inputs' shapes and types.
+        self.routes: dict[tuple[Any, ...], Route] = {}
+        self.fallbacks: list[Node] = []
+        self.after_fork()
+        forking.watch(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    @property
+    def plan(self) -> Plan:
+        """The plan that served last."""
+        return self._plans[0] if self._plans else self._general_plan()
+
+    def prepare(self, samples: Sequence[Any] | None) -> None:
+        """Plan ahead of any run, and refuse what can never run."""
+        if problems := self._problems_in_bodies(self.graph):
+            raise self._workshop.assigner.refusal(self._assemble({}, general=True).problems + problems)
+        with contextlib.suppress(_NeedsInputs):
+            if self._new_plan({} if samples is None else self._sight(samples)) is None:
+                self.fallbacks = self._assemble({}, general=True).fallbacks if not self.device.is_host else []
+                self._general_plan()
+
+    def run(self, inputs: Sequence[Any], times: list[StepTime] | None, route: Route | None = None) -> list[Any]:
+        route = route or self.routes.get(signature(inputs))
+        if route is None:
+            return self._search(inputs, times, self._sight(inputs), None)
+        try:
+            return route[0](inputs, route[1], times)
+        except Miss as miss:
+            return self._search(inputs, times, self._sight(inputs) | miss.sightings, route[2])
+
+    def _search(
+        self, inputs: Sequence[Any], times: list[StepTime] | None, hints: dict[Value, Sighting], failed: Plan | None
+    ) -> list[Any]:
+        tried, attempts = {failed}, 0
+        while attempts < MAX_ATTEMPTS:
+            with self._lock:
+                plan = next((plan for plan in self._plans if plan not in tried), None)
+                if plan is None:
+                    attempts += 1
+                    plan = self._new_plan(hints) if len(self._plans) < MAX_PLANS else None
+            if plan is None:
+                break
+            tried.add(plan)
+            seen = plan.provisional
+            sizes = plan.admit(inputs) if seen is None or all(x in seen for x in self.graph.inputs) else None
+            try:
+                if sizes is not None:
+                    return self._serve(plan, inputs, sizes, times)
+            except Miss as miss:
+                hints |= miss.sightings
+            if seen is not None:
+                with self._lock:
+                    self._plans = [other for other in self._plans if other is not plan]
+        return self._serve(self._general_plan(), inputs, {}, times)
+
+    def _serve(
+        self, plan: Plan, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None
+    ) -> list[Any]:
+        runner, recorded = plan.runner(len(inputs)), None if times is None else []
+        outputs = runner(inputs, sizes, recorded)
+        if times is not None:
+            times += recorded or ()
+        with self._lock:
+            if len(self.routes) >= MAX_SIGNATURES:
+                self.routes.clear()
+            self.routes[signature(inputs)] = runner, sizes, plan
+            self._plans.sort(key=lambda other: other is not plan)
+        return outputs
+
+    def _new_plan(self, hints: Mapping[Value, Sighting]) -> Plan | None:
+        """None leaves the run to the general plan."""
+        if not self._workshop.assigner.compiles:
+            return None
+        context = Context()
+        try:
+            assembly = self._assemble(hints, context=context)
+        except ClikaError:
+            # The error is certain only if it rests on no guess.
+            if not any(context.stages.values()) and (hints or not context.guards):
+                raise
+            return None
+        if assembly.problems:
+            assigner = self._workshop.assigner
+            if context.wants_hints and not hints and not any(assigner.never_runs(n) for n, _ in assembly.problems):
+                raise _NeedsInputs
+            raise assigner.refusal(assembly.problems)
+        try:
+            plan = assembly.build()
+        except (ClikaError, MemoryError):
+            raise
+        except Exception as error:
+            message = f"compiling failed, so plain kernels run instead: {type(error).__name__}: {error}"
+            warnings.warn(message, PlanningWarning, stacklevel=2)
+            self._plans = [self._general_plan()] * MAX_PLANS
+            return self._plans[0]
+        plan.provisional = set(hints) if context.wants_hints else None
+        self.fallbacks = assembly.fallbacks
+        self._plans.insert(0, plan)
+        return plan
+
+    def _general_plan(self) -> Plan:
+        with self._lock:
+            if self._general is None:
+                assembly = self._assemble({}, general=True)
+                if assembly.problems:
+                    raise self._workshop.assigner.refusal(assembly.problems)
+                self._general = assembly.build()
+            return self._general
+
+    def _assemble(
+        self, hints: Mapping[Value, Sighting], *, general: bool = False, context: Context | None = None
+    ) -> Assembly:
+        tracer = Tracer(context or Context(), hints, self._workshop.assigner.expansion, types_only=general)
+        return Assembly(tracer.trace(self.graph, self._specs), self._workshop, self._body_binder)
+
+    def _problems_in_bodies(self, graph: FlatGraph) -> list[tuple[Node, str]]:
+        problems = []
+        for body in (body for node in graph.nodes for body in subgraphs(node).values()):
+            problems += [(node, why) for node in body.nodes if (why := self._workshop.assigner.never_runs(node))]
+            problems += self._problems_in_bodies(body)
+        return problems
+
+    def _body_binder(self, body: FlatGraph) -> BodyBinder:
+        if body not in self._bodies:
+            self._bodies[body] = Session(body, [None] * len(body.inputs), self._workshop)
+        session = self._bodies[body]
+        return lambda captured, run: Body(session, captured, run)
+
+    def _sight(self, inputs: Sequence[Any]) -> dict[Value, Sighting]:
+        return dict(zip(self.graph.inputs, map(sight, inputs), strict=True))
+
+
+class Body:
+    """A subgraph as a control-flow kernel sees it: a function of its inputs, with the outer values bound."""
+
+    def __init__(self, session: Session, captured: Sequence[Any], run: Run) -> None:
+        self._session, self._captured, self._times = session, captured, run.times
+        self.output_specs = session.graph.output_specs
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        expected = len(self._session.graph.inputs) - len(self._captured)
+        if len(inputs) != expected:
+            raise invalid(f"its subgraph takes {expected} inputs, but gets {len(inputs)}")
+        arrays = (np.asarray(x) if isinstance(x, np.generic) else x for x in inputs)
+        outputs = self._session.run([*arrays, *self._captured], self._times)
+        device = self._session.device
+        return outputs if device.is_host else tensors.to_host(outputs, device)
+
+
+def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([(x.shape, x.dtype) if hasattr(x, "shape") else None for x in inputs])

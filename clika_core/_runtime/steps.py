@@ -1,0 +1,156 @@
+"""The steps of a plan. Each reads and writes the numbered slots of a run."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from clika_core._errors import ClikaError, Status
+from clika_core._nodes import Node, Value
+from clika_core._planning.evaluate import call_kernel
+from clika_core._planning.tracing import Binding, Sighting
+from clika_core._plugins.partitions import Program, StepTime
+from clika_core._shapes import dims
+from clika_core._shapes.assumptions import Guard
+from clika_core._shapes.contents import MAX_ELEMENTS
+
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+
+
+@attrs.define
+class Run:
+    slots: list[Any]
+    sizes: Mapping[str, int]
+    times: list[StepTime] | None
+    sightings: dict[Value, Sighting] = attrs.Factory(dict)
+
+
+class Miss(Exception):
+    """The run does not fit the plan's assumptions. `sightings` tell a new plan what it found."""
+
+    def __init__(self, sightings: dict[Value, Sighting]) -> None:
+        self.sightings = sightings
+
+
+@attrs.define(eq=False)
+class Step:
+    """`compute(arguments, run)` gives the values for the slots in `writes`."""
+
+    compute: Callable[[list[Any], Run], Sequence[Any]]
+    reads: Sequence[int]
+    writes: Sequence[int]
+    frees: list[int] = attrs.Factory(list)
+
+
+def sight(value: Any) -> Sighting:
+    if not hasattr(value, "shape"):
+        return Sighting()
+    is_small = isinstance(value, np.ndarray) and value.dtype.kind in "iub" and value.size <= MAX_ELEMENTS
+    return Sighting(value.dtype, tuple(value.shape), tuple(map(int, value.flat)) if is_small else None)
+
+
+class Checkpoint:
+    """Gives symbols their values, then checks the guards and size limits that this completes."""
+
+    def __init__(
+        self, bindings: Sequence[Binding], guards: Sequence[Guard], tensors: Mapping[dims.Dim, str], limit: int
+    ) -> None:
+        self.bindings = bindings
+        self._guards = dims.evaluator(dim for dim, _ in guards)
+        self._relations = [_RELATIONS[relation] for _, relation in guards]
+        self._bytes, self._tensors = dims.evaluator(tensors), list(tensors.values())
+        self._limit = limit
+
+    def admit(self, values: Sequence[Any], known: Mapping[str, int]) -> dict[str, int] | None:
+        sizes = dict(known)
+        for binding, value in zip(self.bindings, values, strict=True):
+            expected = binding.value
+            if binding.elements is not None:
+                if value.size != len(binding.elements):
+                    return None
+                sizes.update(zip(binding.elements, map(int, value.flat), strict=True))
+            elif expected.dtype is not None:
+                if not hasattr(value, "dtype") or value.dtype != expected.dtype:
+                    return None
+                if expected.shape is not None:
+                    if len(value.shape) != len(binding.sizes):
+                        return None
+                    sizes.update(zip(binding.sizes, value.shape, strict=True))
+        if not all(holds(gap, 0) for holds, gap in zip(self._relations, self._guards(sizes), strict=True)):
+            return None
+        for count, name in zip(self._bytes(sizes), self._tensors, strict=True):
+            if count > self._limit:
+                message = f"value {name!r} would take {count} bytes, and the limit is {self._limit}"
+                raise ClikaError(Status.RESOURCE_EXHAUSTED, message)
+        return sizes
+
+    def __call__(self, values: list[Any], run: Run) -> Sequence[Any]:
+        run.sightings.update((binding.origin, sight(x)) for binding, x in zip(self.bindings, values, strict=True))
+        sizes = self.admit(values, run.sizes)
+        if sizes is None:
+            raise Miss(run.sightings)
+        run.sizes = sizes
+        return ()
+
+
+@attrs.frozen
+class KernelCall:
+    """`bind` gives the function of the node's own inputs, from the values that its subgraphs capture."""
+
+    node: Node
+    name: str
+    bind: Callable[[list[Any], Run], Callable[..., Any]]
+    synchronize: Callable[[], None]
+
+    def __call__(self, arguments: list[Any], run: Run) -> Sequence[Any]:
+        count = len(self.node.inputs)
+        start = time.perf_counter()
+        outputs = call_kernel(self.node, lambda: self.bind(arguments[count:], run)(*arguments[:count]))
+        if run.times is not None:
+            self.synchronize()
+            run.times.append(StepTime(self.name, [self.node], start, time.perf_counter() - start))
+        return outputs
+
+
+class ProgramCall:
+    """Generated code trusts the shapes it was given, so whatever a kernel made is checked on the way in."""
+
+    def __init__(self, program: Program, unchecked: Mapping[int, Value]) -> None:
+        self.program, self._unchecked = program, unchecked
+        self._shapes = dims.evaluator(dim for value in unchecked.values() for dim in value.shape or ())
+
+    def __call__(self, arguments: list[Any], run: Run) -> Sequence[Any]:
+        if self._unchecked:
+            found: list[int] = []
+            for position, value in self._unchecked.items():
+                tensor = arguments[position]
+                if (
+                    not hasattr(tensor, "dtype")
+                    or tensor.dtype != value.dtype
+                    or len(tensor.shape) != len(value.shape or ())
+                ):
+                    raise Miss(run.sightings)
+                found += tensor.shape
+            if tuple(found) != self._shapes(run.sizes):
+                raise Miss(run.sightings)
+        return self.program(arguments, run.sizes, run.times)
+
+
+def from_sizes(value: Value) -> Callable[[list[Any], Run], Sequence[Any]]:
+    """Makes the tensor whose content is known as dimensions."""
+    assert value.content is not None
+    elements, shape, dtype = dims.evaluator(value.content.flat), value.content.shape, value.dtype
+    return lambda _, run: [np.array(elements(run.sizes), dtype).reshape(shape)]
+
+
+def release_early(steps: Sequence[Step], kept: Iterable[int]) -> None:
+    """Have each slot emptied after its last use."""
+    later = set(kept)
+    for step in reversed(steps):
+        step.frees = list({*step.reads, *step.writes} - later)
+        later.update(step.frees)

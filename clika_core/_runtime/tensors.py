@@ -1,0 +1,186 @@
+"""Callers' tensors: conversion, checks against the graph's declarations, and moves between host and device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clika_core._errors import invalid
+from clika_core._plugins.placement import Device
+from clika_core._types import Array, TensorSpec
+
+_ON_HOST = (np.ndarray, dict, type(None))
+
+
+def accept(given: Any, spec: TensorSpec, device: Device) -> Any:
+    """An input in the form that kernels take, or the refusal that says what is wrong with it."""
+    kind = spec.kind
+    if kind.startswith("optional") and given is None:
+        return None
+    if "map" in kind:
+        return _map(given, spec)
+    if "sequence" in kind or (kind.startswith("optional") and _is_list_of_arrays(given)):
+        if not isinstance(given, list | tuple):
+            raise invalid(f"input {spec.name!r} must be a list of tensors, found {type(given).__name__}")
+        return [to_host(_tensor(item, spec, device), device) for item in given]
+    tensor = _tensor(given, spec, device)
+    declared = spec.dims
+    if declared is not None and (
+        len(declared) != len(tensor.shape)
+        or any(0 <= expected != found for expected, found in zip(declared, tensor.shape, strict=True))
+    ):
+        lacks_batch = len(declared) == len(tensor.shape) + 1 and declared[0] in (1, TensorSpec.DYNAMIC_DIM)
+        advice = "; the batch axis is missing, add it with x[None]" if lacks_batch else ""
+        raise invalid(f"input {spec} was given the shape {list(tensor.shape)}{advice}")
+    return tensor
+
+
+def _is_list_of_arrays(given: Any) -> bool:
+    return isinstance(given, list) and all(isinstance(item, np.ndarray) for item in given)
+
+
+def _map(given: Any, spec: TensorSpec) -> Any:
+    if isinstance(given, list | tuple):
+        return [_map(item, spec) for item in given]
+    if not isinstance(given, Mapping):
+        raise invalid(f"input {spec.name!r} must be a dict, found {type(given).__name__}")
+    return {key: _from_python(value, spec)[()] for key, value in given.items()}
+
+
+def _tensor(given: Any, spec: TensorSpec, device: Device) -> Any:
+    tensor = as_tensor(given, f"input {spec.name!r}", device)
+    if tensor is None:
+        tensor = _from_python(given, spec)
+    if isinstance(tensor, np.ndarray):
+        if tensor.dtype.kind in "USTO" and spec.dtype in (None, object):
+            return _strings(tensor, spec)
+        if not tensor.dtype.isnative:
+            tensor = tensor.astype(tensor.dtype.newbyteorder("="))
+    if spec.dtype is not None and tensor.dtype != spec.dtype:
+        wanted, cast = ("strings", "str") if spec.dtype == object else (spec.dtype, f"'{spec.dtype}'")
+        raise invalid(f"input {spec.name!r} must be {wanted}, found {tensor.dtype}; cast it with .astype({cast})")
+    return tensor
+
+
+def as_tensor(given: Any, what: str, device: Device) -> Any | None:
+    """A numpy array or the device's own tensor over the same memory; None for what is no tensor."""
+    if isinstance(given, np.ndarray | np.generic):
+        return np.asarray(given)
+    if (adopted := device.adopt(given)) is not None:
+        return adopted
+    try:
+        if hasattr(given, "__dlpack__"):
+            return _from_dlpack(given.detach() if getattr(given, "requires_grad", False) else given)
+        if hasattr(given, "queue") and hasattr(given, "get"):  # A PyOpenCL array has no DLPack.
+            return given.get()
+        return np.asarray(given) if hasattr(given, "__array__") else None
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise invalid(f"{what} cannot be read from a {type(given).__name__}: {error}") from error
+
+
+def _from_dlpack(given: Any) -> Array:
+    return np.from_dlpack(given) if given.__dlpack_device__()[0] == 1 else np.from_dlpack(given, device="cpu")
+
+
+def _from_python(given: Any, spec: TensorSpec) -> Array:
+    """A number or nested list in the declared type, unless that would change its meaning."""
+    try:
+        array = np.asarray(given, object if spec.dtype == object else None)
+        if spec.dtype is None or spec.dtype == object:
+            return array
+        if array.dtype.kind not in "biufcV" or (array.dtype.kind == "c" and spec.dtype.kind != "c"):
+            raise ValueError(f"found {type(given).__name__ if array.ndim == 0 else 'other things than numbers'}")
+        with np.errstate(all="ignore"):
+            converted = array.astype(spec.dtype)
+        if spec.dtype.kind in "biu" and not np.array_equal(converted, array):
+            raise ValueError("some values do not fit that type")
+        return converted
+    except (TypeError, ValueError, OverflowError) as error:
+        raise invalid(f"input {spec.name!r} must be a tensor of {spec.dtype}: {error}") from error
+
+
+def _strings(array: Array, spec: TensorSpec) -> Array:
+    items = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else item for item in array.flat]
+    if not all(isinstance(item, str) for item in items):
+        raise invalid(f"input {spec.name!r} must hold strings only")
+    return np.array([str(item) for item in items], object).reshape(array.shape)
+
+
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [_each(function, item) for item in value]
+    return value if value is None else function(value)
+
+
+def is_on_device(value: Any) -> bool:
+    return not isinstance(value, (*_ON_HOST, list))
+
+
+def to_host(value: Any, device: Device) -> Any:
+    return _each(lambda x: x if isinstance(x, _ON_HOST) else device.download(x), value)
+
+
+def to_device(value: Any, device: Device) -> Any:
+    return _each(lambda x: device.upload(x) if isinstance(x, np.ndarray) and x.dtype != object else x, value)
+
+
+def copy_of(value: Any, device: Device) -> Any:
+    def copy(x: Any) -> Any:
+        return (
+            np.array(x, order="C") if isinstance(x, np.ndarray) else dict(x) if isinstance(x, dict) else device.copy(x)
+        )
+
+    return _each(copy, value)
+
+
+class BoundOutputs:
+    """The caller's buffers for some outputs, checked before the run so that a refusal writes nothing."""
+
+    def __init__(self, buffers: Sequence[Any], names: Sequence[str], inputs: Sequence[Any], device: Device) -> None:
+        self._device, self._names = device, names
+        self._buffers = [None if b is None else self._writable(b, n) for b, n in zip(buffers, names, strict=True)]
+        others = [("an input", x) for value in inputs for x in (value if isinstance(value, list) else [value])]
+        for name, buffer in zip(names, self._buffers, strict=True):
+            if buffer is not None:
+                for what, other in others:
+                    if self._overlap(buffer, other):
+                        raise invalid(f"the buffer for output {name!r} overlaps {what}")
+                others.append((f"the one for output {name!r}", buffer))
+
+    def fill(self, results: list[Any], place: Callable[[Any], Any]) -> list[Any]:
+        """Copy the results into the buffers; `place` moves each unbound one to where the caller wants it."""
+        pairs = list(zip(self._buffers, results, strict=True))
+        for name, (buffer, result) in zip(self._names, pairs, strict=True):
+            found = None if buffer is None else f"{buffer.dtype}{list(buffer.shape)}"
+            wanted = f"{result.dtype}{list(result.shape)}" if hasattr(result, "shape") else "no tensor"
+            if found not in (None, wanted):
+                raise invalid(f"output {name!r} is {wanted}, but its buffer is {found}")
+        for buffer, result in pairs:
+            if isinstance(buffer, np.ndarray):
+                buffer[...] = to_host(result, self._device)
+            elif buffer is not None:
+                self._device.copy(to_device(result, self._device), buffer)
+        return [place(result) if buffer is None else buffer for buffer, result in pairs]
+
+    def _writable(self, given: Any, name: str) -> Any:
+        what = f"the buffer for output {name!r}"
+        elsewhere = hasattr(given, "queue") or (
+            hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != 1
+        )
+        shares_memory = isinstance(given, np.ndarray) or (hasattr(given, "__dlpack__") and not elsewhere)
+        buffer = as_tensor(given, what, self._device) if shares_memory else self._device.adopt(given)
+        if buffer is None:
+            raise invalid(f"{what} must be an array on the host or on {self._device}, found {type(given).__name__}")
+        if isinstance(buffer, np.ndarray):
+            if not buffer.flags.writeable:
+                raise invalid(f"{what} is read-only")
+            if any(size > 1 and stride == 0 for size, stride in zip(buffer.shape, buffer.strides, strict=True)):
+                raise invalid(f"{what} overlaps itself")
+        return buffer
+
+    def _overlap(self, first: Any, second: Any) -> bool:
+        if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+            return bool(np.shares_memory(first, second))
+        return is_on_device(first) and is_on_device(second) and self._device.overlaps(first, second)

@@ -1,0 +1,33 @@
+"""Matrix products."""
+
+from clika_core._shapes.context import Context, Fact, Inferred, check, common_type, result, rule
+from clika_core._shapes.dims import Shape
+
+
+def product_shape(c: Context, a: Shape, b: Shape) -> Shape:
+    check(len(a) > 0 and len(b) > 0, "a matrix product takes no scalars")
+    c.require_equal(a[-1], b[-2 if len(b) > 1 else 0], f"the inner sizes of [{c.show(*a)}] and [{c.show(*b)}]")
+    return (*c.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+@rule("MatMul")
+def matmul(c: Context, a: Fact, b: Fact) -> Inferred:
+    return result(common_type(a, b), product_shape(c, a.shape, b.shape))
+
+
+@rule("Gemm")
+def gemm(
+    c: Context,
+    a: Fact,
+    b: Fact,
+    bias: Fact | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Inferred:
+    check(a.rank == b.rank == 2, f"A and B must have rank 2, found {a.rank} and {b.rank}")
+    shape = product_shape(c, a.shape[:: -1 if transA else 1], b.shape[:: -1 if transB else 1])
+    c.broadcast_to(bias, shape)
+    return result(common_type(a, b, bias), shape, alpha=alpha, beta=beta, transposed=(bool(transA), bool(transB)))
