@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from clika_core.backend import Array, invalid
+from clika_cpu.kernels.arguments import require_choice
 from clika_cpu.kernels.lookup import ABSENT, key_finder
 from clika_cpu.kernels.ml import ml_kernel
 from clika_cpu.kernels.ml.scores import class_labels, feature_rows
+from clika_cpu.kernels.refusals import require_within
 
 Encoder = Callable[[Array], Array]
 
 
 def _translator(keys: Array, values: Array, default: Any) -> Encoder:
     if len(keys) != len(values):
-        raise invalid(f"there must be one value for each key, not {len(values)} for {len(keys)}")
+        raise invalid(f"there must be one value for each key, found {len(values)} for {len(keys)}")
     find = key_finder(keys)
     table = np.append(values, np.array([default], values.dtype))  # ABSENT indexes the last entry
     return lambda x: table[find(x.ravel())].reshape(x.shape)
@@ -70,7 +72,7 @@ def _the_one_given(name: str, strings: Any, integers: Any, floats: Any, tensor: 
     forms = ((strings, object), (integers, np.int64), (floats, np.float32), (tensor, None))
     given = [np.array(value, dtype).ravel() for value, dtype in forms if value is not None]
     if len(given) != 1:
-        raise invalid(f"exactly one of the {name}_* attributes must be given, not {len(given)}")
+        raise invalid(f"exactly one of the {name}_* attributes must be given, found {len(given)}")
     return given[0]
 
 
@@ -99,7 +101,7 @@ def zip_map(
     def label_rows(x: Array) -> list[dict[Any, float]]:
         rows = feature_rows(x)
         if rows.shape[1] != len(labels):
-            raise invalid(f"the input must have a column for each of {len(labels)} labels, not {rows.shape[1]}")
+            raise invalid(f"the input must have a column for each of {len(labels)} labels, found {rows.shape[1]}")
         return [dict(zip(labels, row, strict=True)) for row in rows.tolist()]
 
     return label_rows
@@ -131,8 +133,8 @@ def _map_values(values: list[Any]) -> Array:
 
 @ml_kernel("CastMap")
 def cast_map(x: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Array:
-    if cast_to not in ("TO_FLOAT", "TO_INT64", "TO_STRING") or map_form not in ("DENSE", "SPARSE"):
-        raise invalid(f"cannot cast a map {cast_to!r} in the form {map_form!r}")
+    require_choice("cast_to", cast_to, ("TO_FLOAT", "TO_INT64", "TO_STRING"))
+    require_choice("map_form", map_form, ("DENSE", "SPARSE"))
     keys = sorted(x)
     values = _map_values([x[key] for key in keys])
     if cast_to == "TO_STRING":
@@ -141,8 +143,7 @@ def cast_map(x: dict[int, Any], *, cast_to: str = "TO_FLOAT", map_form: str = "D
         values = values.astype(np.float32 if cast_to == "TO_FLOAT" else np.int64)
     if map_form == "DENSE":
         return values[None]
-    if keys and not 0 <= keys[0] <= keys[-1] < max_map:
-        raise invalid(f"the map's keys must be in [0, {max_map}), but span {keys[0]} to {keys[-1]}")
+    require_within("the map's keys", np.array(keys), max_map - 1)
     row = np.full((1, max_map), "0" if values.dtype == object else 0, values.dtype)
     row[0, keys] = values
     return row

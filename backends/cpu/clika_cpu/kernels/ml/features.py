@@ -5,12 +5,12 @@ import numpy as np
 from clika_core.backend import Array, invalid
 from clika_cpu.kernels.ml import ml_kernel
 from clika_cpu.kernels.ml.scores import feature_rows
+from clika_cpu.kernels.refusals import require_within
 
 
 @ml_kernel("ArrayFeatureExtractor")
 def array_feature_extractor(x: Array, indices: Array) -> Array:
-    if (outside := indices[(indices < 0) | (indices >= x.shape[-1])]).size:
-        raise invalid(f"index {outside[0]} is outside [0, {x.shape[-1]})")
+    require_within("indices", indices, x.shape[-1] - 1)
     return np.atleast_2d(x).take(indices.ravel(), axis=-1)
 
 
@@ -25,7 +25,9 @@ def feature_vectorizer(*inputs: Array, inputdimensions: tuple[int, ...] | None =
     blocks = [feature_rows(x) for x in inputs]
     if inputdimensions is not None:
         if len(inputdimensions) != len(blocks) or min(inputdimensions) < 0:
-            raise invalid(f"inputdimensions must give the widths of {len(blocks)} inputs, not {list(inputdimensions)}")
+            raise invalid(
+                f"inputdimensions must give the widths of {len(blocks)} inputs, found {list(inputdimensions)}"
+            )
         blocks = [
             np.pad(block[:, :width], ((0, 0), (0, max(0, width - block.shape[1]))))
             for block, width in zip(blocks, inputdimensions, strict=True)
@@ -58,7 +60,7 @@ def normalizer(x: Array, *, norm: str = "MAX") -> Array:
     elif norm in ("L1", "L2"):
         divisor = np.linalg.norm(wide, 1 if norm == "L1" else 2, axis=-1, keepdims=True)
     else:
-        raise invalid(f"norm must be MAX, L1 or L2, not {norm!r}")
+        raise invalid(f"norm must be MAX, L1 or L2, found {norm!r}")
     return (wide / np.where(divisor == 0, 1, divisor)).astype(np.float32)
 
 
@@ -70,5 +72,5 @@ def scaler(x: Array, *, offset: tuple[float, ...] = (0.0,), scale: tuple[float, 
 
 def _per_feature(values: tuple[float, ...], x: Array, dtype: np.dtype, name: str) -> Array:
     if len(values) != 1 and (len(values),) != x.shape[-1:]:
-        raise invalid(f"{name} must have 1 entry or one per feature of the input {list(x.shape)}, not {len(values)}")
+        raise invalid(f"{name} must have 1 entry or one per feature of the input {list(x.shape)}, found {len(values)}")
     return np.array(values, dtype).squeeze()

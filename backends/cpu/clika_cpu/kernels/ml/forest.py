@@ -8,6 +8,8 @@ import attrs
 import numpy as np
 
 from clika_core.backend import Array, invalid
+from clika_cpu.kernels.arguments import require_choice
+from clika_cpu.kernels.refusals import require_within
 
 Attributes = Mapping[str, Any]
 
@@ -185,8 +187,8 @@ def _from_ids(attributes: Attributes, vote_prefix: str, target_count: int) -> Fo
     nodes = _columns(attributes, "nodes", len(modes), "treeids nodeids featureids truenodeids falsenodeids")
     weights = reals(attributes, f"{vote_prefix}_weights")
     votes = _columns(attributes, vote_prefix, len(weights), "treeids nodeids ids")
-    if (name := attributes.get("aggregate_function", "SUM")) not in Aggregate.__members__:
-        raise invalid(f"aggregate_function must be one of {', '.join(Aggregate.__members__)}, not {name!r}")
+    name = attributes.get("aggregate_function", "SUM")
+    require_choice("aggregate_function", name, Aggregate.__members__)
 
     is_branch = modes != LEAF
     links = np.where(is_branch, np.cumsum(is_branch) - 1, -np.cumsum(~is_branch)).astype(np.int32)
@@ -249,7 +251,7 @@ def _named_modes(names: tuple[str, ...]) -> Array:
 
 def _leaf_table(shape: tuple[int, int], leaves: Array, targets: Array, weights: Array, aggregate: Aggregate) -> Array:
     if shape[1] < 1:
-        raise invalid(f"a tree ensemble needs at least one target or class, not {shape[1]}")
+        raise invalid(f"a tree ensemble needs at least one target or class, found {shape[1]}")
     reduction, no_vote = REDUCTIONS[aggregate]
     table = np.full(shape, no_vote, weights.dtype)
     reduction.at(table, (leaves, _within(targets, shape[1], "target and class ids")), weights)
@@ -288,11 +290,10 @@ def _columns(attributes: Attributes, prefix: str, count: int, names: str) -> dic
 
 def _sized(values: Array, count: int, name: str) -> Array:
     if len(values) != count:
-        raise invalid(f"{name} must have {count} entries, not {len(values)}")
+        raise invalid(f"{name} must have {count} entries, found {len(values)}")
     return values
 
 
 def _within(values: Array, limit: int, name: str) -> Array:
-    if (outside := values[(values < 0) | (values >= limit)]).size:
-        raise invalid(f"{name} must be in [0, {limit}), not {outside[0]}")
+    require_within(name, values, limit - 1)
     return values.astype(np.int32)

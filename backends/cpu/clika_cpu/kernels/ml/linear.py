@@ -12,7 +12,7 @@ from clika_cpu.kernels.ml.scores import both_classes, class_labels, feature_rows
 def _affine(coefficients: tuple[float, ...], intercepts: tuple[float, ...], targets: int) -> Callable[[Array], Array]:
     weights = matrix(coefficients, targets, "coefficients")
     if len(intercepts) not in (0, targets):
-        raise invalid(f"intercepts must have {targets} entries, not {len(intercepts)}")
+        raise invalid(f"intercepts must have {targets} entries, found {len(intercepts)}")
     bias = np.array(intercepts or 0, np.float32)
     return lambda x: (feature_rows(x, weights.shape[1]) @ weights.T + bias).astype(np.float32, copy=False)
 

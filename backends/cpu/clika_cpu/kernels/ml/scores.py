@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from clika_core.backend import Array, invalid
+from clika_cpu.kernels.activations import sigmoid
+from clika_cpu.kernels.softmax import softmax
 
 Transform = Callable[[Array], Array]
 
@@ -24,7 +26,7 @@ TAIL_DENOMINATOR = (0.00778469570904, 0.32246712907, 2.44513413714, 3.7544086619
 def feature_rows(x: Array, width: int | None = None) -> Array:
     """The input as [rows, features]; a vector is one row."""
     if x.ndim not in (1, 2):
-        raise invalid(f"the input must have the shape [rows, features] or [features], not {list(x.shape)}")
+        raise invalid(f"the input must have the shape [rows, features] or [features], found {list(x.shape)}")
     if width not in (None, x.shape[-1]):
         raise invalid(f"the model takes {width} features, but the input has {x.shape[-1]}")
     return np.atleast_2d(x)
@@ -44,19 +46,10 @@ def class_labels(strings: tuple[str, ...], integers: tuple[int, ...]) -> Array:
     return np.array(strings, object) if strings else np.array(integers, np.int64)
 
 
-def logistic(scores: Array) -> Array:
-    return 1 / (1 + np.exp(-scores))
-
-
-def _softmax(scores: Array) -> Array:
-    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
-
-
 def _softmax_zero(scores: Array) -> Array:
     """A softmax over the scores that are not zero."""
     is_zero = np.abs(scores) <= 1e-7
-    return np.where(is_zero, 0, _softmax(np.where(is_zero, -np.inf, scores)))
+    return np.where(is_zero, 0, softmax(np.where(is_zero, -np.inf, scores)))
 
 
 def _probit(p: Array) -> Array:
@@ -72,8 +65,8 @@ def _probit(p: Array) -> Array:
 # In the order of TreeEnsemble's codes.
 TRANSFORMS: dict[str, Transform] = {
     "NONE": np.asarray,
-    "SOFTMAX": _softmax,
-    "LOGISTIC": logistic,
+    "SOFTMAX": softmax,
+    "LOGISTIC": sigmoid,
     "SOFTMAX_ZERO": _softmax_zero,
     "PROBIT": _probit,
 }
@@ -84,7 +77,7 @@ def score_transform(post_transform: str | int) -> Transform:
     for code, (name, transform) in enumerate(TRANSFORMS.items()):
         if post_transform in (code, name):
             return transform
-    raise invalid(f"post_transform must be one of {', '.join(TRANSFORMS)}, not {post_transform!r}")
+    raise invalid(f"post_transform must be one of {', '.join(TRANSFORMS)}, found {post_transform!r}")
 
 
 def both_classes(score: Array, *, is_probability: bool) -> Array:

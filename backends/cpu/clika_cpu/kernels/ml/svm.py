@@ -5,8 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from clika_core.backend import Array, invalid
+from clika_cpu.kernels.activations import sigmoid
+from clika_cpu.kernels.arguments import require_choice
 from clika_cpu.kernels.ml import ml_kernel
-from clika_cpu.kernels.ml.scores import both_classes, class_labels, feature_rows, logistic, matrix, score_transform
+from clika_cpu.kernels.ml.scores import both_classes, class_labels, feature_rows, matrix, score_transform
 
 Floats = tuple[float, ...]
 
@@ -18,10 +20,9 @@ COUPLING_ROUNDS = 100
 
 def _similarity(vectors: Array, kernel_type: str, kernel_params: Floats) -> Callable[[Array], Array]:
     """The function from an input to the kernel's values [rows, vectors]."""
-    if kernel_type not in ("LINEAR", "POLY", "RBF", "SIGMOID"):
-        raise invalid(f"kernel_type must be LINEAR, POLY, RBF or SIGMOID, not {kernel_type!r}")
+    require_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     if len(kernel_params) not in (0, 3):
-        raise invalid(f"kernel_params must be gamma, coef0 and degree, not {list(kernel_params)}")
+        raise invalid(f"kernel_params must be gamma, coef0 and degree, found {list(kernel_params)}")
     gamma, coef0, degree = kernel_params or (0.0, 0.0, 0.0)
     # Distances come from differences of products, which cancel too much for float32.
     vectors = vectors.astype(np.float64)
@@ -43,7 +44,7 @@ def _similarity(vectors: Array, kernel_type: str, kernel_params: Floats) -> Call
 
 def _counted(values: Floats, count: int, name: str) -> Array:
     if len(values) != count:
-        raise invalid(f"{name} must have {count} entries, not {len(values)}")
+        raise invalid(f"{name} must have {count} entries, found {len(values)}")
     return np.array(values)
 
 
@@ -131,7 +132,7 @@ def _one_against_one(
         wins[:, first, second], wins[:, second, first] = margins > 0, margins <= 0
         votes = wins.sum(axis=2)
         if prob_a:
-            chance = logistic(-(margins * slope + shift)).clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY)
+            chance = sigmoid(-(margins * slope + shift)).clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY)
             wins[:, first, second], wins[:, second, first] = chance, 1 - chance
             return votes, _couple(wins)
         return votes, both_classes(margins[:, 0], is_probability=False) if classes == 2 else margins

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx.defs
 
-from clika_core.backend import Array, Node, invalid
+from clika_core.backend import Array, invalid
 from clika_cpu.kernels.ml import DOMAIN, ml_kernel
 from clika_cpu.kernels.ml.forest import Attributes, Forest, parse_forest, reals
 from clika_cpu.kernels.ml.scores import both_classes, class_labels, feature_rows, score_transform
+from clika_cpu.kernels.refusals import only_attributes
 
 TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 
@@ -24,7 +25,7 @@ def finisher(op_type: str, attributes: Attributes, forest: Forest) -> Finisher:
     target_count = forest.leaf_weights.shape[1]
     base = reals(attributes, "base_values")
     if len(base) not in (0, 1, target_count):
-        raise invalid(f"base_values must have {target_count} entries, not {len(base)}")
+        raise invalid(f"base_values must have {target_count} entries, found {len(base)}")
     base = np.broadcast_to(base if base.size else np.float32(0), target_count)
 
     if op_type == "TreeEnsemble":
@@ -48,11 +49,6 @@ def finisher(op_type: str, attributes: Attributes, forest: Forest) -> Finisher:
     return classify
 
 
-def _unknown_attributes(node: Node) -> str | None:
-    unknown = node.attributes.keys() - onnx.defs.get_schema(node.op_type, DOMAIN).attributes.keys()
-    return f"unknown attribute {', '.join(sorted(unknown))}" if unknown else None
-
-
 def tree_ensemble(op_type: str, /, **attributes: Any) -> Callable[[Array], tuple[Array, ...]]:
     forest = parse_forest(op_type, attributes)
     finish = finisher(op_type, attributes, forest)
@@ -60,4 +56,5 @@ def tree_ensemble(op_type: str, /, **attributes: Any) -> Callable[[Array], tuple
 
 
 for _op_type in TREE_OPERATORS:
-    ml_kernel(_op_type, factory=True, declines=_unknown_attributes)(functools.partial(tree_ensemble, _op_type))
+    _declines = only_attributes(*onnx.defs.get_schema(_op_type, DOMAIN).attributes)
+    ml_kernel(_op_type, factory=True, declines=_declines)(functools.partial(tree_ensemble, _op_type))
