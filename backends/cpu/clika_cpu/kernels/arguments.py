@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -91,6 +92,11 @@ def require_same_type(first: Array, *others: Array | None) -> None:
     for other in others:
         if other is not None and other.dtype != first.dtype:
             raise invalid(f"inputs must have one type, found {first.dtype} and {other.dtype}")
+
+
+def picked(x: Array, *index: Any) -> Array:
+    """`x[index]` over the leading axes: an array even at rank 0, where numpy would give a bare element."""
+    return x[*index, ...]
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:

@@ -6,11 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from clika_core.backend import Array, invalid
-from clika_cpu.kernels.arguments import along, checked_shape, require_choice, require_same_type, require_shape
+from clika_cpu.kernels.arguments import along, checked_shape, picked, require_choice, require_same_type, require_shape
 from clika_cpu.kernels.numerics import rounds_once
 from clika_cpu.kernels.padding import framed
 from clika_cpu.kernels.registry import kernel
-from clika_cpu.kernels.sliding import AUTO_PADS, Sizes, Sweep, halves, patches, per_axis, resolved_sweeps, stated_sweeps
+from clika_cpu.kernels.sliding import (
+    AUTO_PADS,
+    Sizes,
+    Sweep,
+    convolution_sweeps,
+    halves,
+    patches,
+    per_axis,
+    stated_sweeps,
+)
 
 # Patches are copied out a band of rows at a time, since all at once they take many times the image's memory.
 BAND_ELEMENTS = 1 << 21
@@ -31,7 +40,7 @@ def conv(
     strides: Sizes = None,
 ) -> Array:
     require_same_type(x, w, bias)
-    sweeps = resolved_sweeps(stated_sweeps(x, _taps(w, kernel_shape), strides, dilations, pads), auto_pad)
+    sweeps = convolution_sweeps(stated_sweeps(x, _taps(w, kernel_shape), strides, dilations, pads), auto_pad)
     if group < 1 or len(w) % group or x.shape[1] != w.shape[1] * group:
         raise _mismatch(x, w, group)
     batch, rank, depth = len(x), len(sweeps), math.prod(w.shape[1:])
@@ -106,7 +115,8 @@ def _spread(x: Array, w: Array, group: int, sweeps: Sequence[Sweep]) -> Array:
             slice(k * s.dilation, k * s.dilation + s.size * s.stride, s.stride)
             for k, s in zip(tap, sweeps, strict=True)
         )
-        result[..., *cuts] += (filters @ columns).reshape(batch, group * width, *x.shape[2:])
+        reached = picked(result, slice(None), slice(None), *cuts)
+        reached += (filters @ columns).reshape(batch, group * width, *x.shape[2:])
     return result
 
 

@@ -56,8 +56,7 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
 def _range_length(first: Array, last: Array, step: Array) -> int:
     if step != 0 and is_integer(step.dtype):
         return max(-((int(first) - int(last)) // int(step)), 0)
-    # As in ONNX Runtime, the distance is rounded to the type and the quotient is not.
-    if step != 0 and math.isfinite(steps := float(last - first) / float(step)):
+    if step != 0 and math.isfinite(steps := (float(last) - float(first)) / float(step)):
         return max(math.ceil(steps), 0)
     raise invalid(f"a range from {first} to {last} in steps of {step} has no finite length")
 

@@ -11,6 +11,7 @@ from clika_cpu.kernels.arguments import (
     checked_shape,
     integer,
     integers,
+    picked,
     require_rank,
     require_shape,
 )
@@ -35,7 +36,7 @@ def strided_slice(x: Array, starts: Array, ends: Array, axes: Array | None = Non
             raise invalid(f"the step along axis {axis} must not be 0")
         # Stepping back from before the first element takes that element in ONNX, and nothing in Python.
         cuts[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[*cuts, ...]
+    return picked(x, *cuts)
 
 
 @kernel("Gather")
@@ -75,7 +76,7 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     coordinates = tuple_coordinates(x, indices, batch_dims)
     if indices.shape[-1] == 0:
         raise invalid(f"index tuples must not be empty, found indices of shape {list(indices.shape)}")
-    return x[*coordinates, ...]
+    return picked(x, *coordinates)
 
 
 @kernel("Compress")

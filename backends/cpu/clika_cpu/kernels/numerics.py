@@ -44,8 +44,8 @@ def rounds_once(function: Callable[Arguments, Array]) -> Callable[Arguments, Arr
 
     @functools.wraps(function)
     def wrapper(*inputs: Any, **attributes: Any) -> Array:
-        result = function(*(x if x is None else widened(x) for x in inputs), **attributes)
-        return np.asarray(result).astype(inputs[0].dtype, copy=False)
+        wide: Any = [x if x is None else widened(x) for x in inputs]
+        return np.asarray(function(*wide, **attributes)).astype(inputs[0].dtype, copy=False)
 
     return wrapper
 

@@ -6,7 +6,15 @@ from typing import Literal
 import numpy as np
 
 from clika_core.backend import Array, invalid
-from clika_cpu.kernels.arguments import checked_axes, checked_shape, integers, require_choice, require_same_type, single
+from clika_cpu.kernels.arguments import (
+    checked_axes,
+    checked_shape,
+    integers,
+    picked,
+    require_choice,
+    require_same_type,
+    single,
+)
 from clika_cpu.kernels.numerics import blank
 from clika_cpu.kernels.registry import kernel
 
@@ -79,4 +87,4 @@ def _padded_shape(x: Array, margins: Margins) -> tuple[int, ...]:
 
 
 def _cropped(x: Array, margins: Margins) -> Array:
-    return x[*(slice(max(-before, 0), after if after < 0 else None) for before, after in margins), ...]
+    return picked(x, *(slice(max(-before, 0), after if after < 0 else None) for before, after in margins))

@@ -19,7 +19,7 @@ from clika_cpu.kernels.arguments import (
 from clika_cpu.kernels.numerics import extremes, rounds_once, total, widened
 from clika_cpu.kernels.reductions import average, greatest
 from clika_cpu.kernels.registry import kernel
-from clika_cpu.kernels.sliding import Sizes, Sweep, padded_image, patches, resolved_sweeps, stated_sweeps
+from clika_cpu.kernels.sliding import Sizes, Sweep, padded_image, patches, pooling_sweeps, stated_sweeps
 
 # numpy reduces a short axis slowly: up to this many taps, it is faster to combine one whole image per tap.
 FEW_TAPS = 32
@@ -48,7 +48,7 @@ def max_pool(
     num_outputs: int = 1,
 ) -> Array | tuple[Array, Array]:
     require_choice("storage_order", storage_order, (0, 1))
-    sweeps = resolved_sweeps(stated_sweeps(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    sweeps = pooling_sweeps(stated_sweeps(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     wide = widened(x)
     peaks = _pooled(np.maximum, wide, sweeps, extremes(x.dtype)[0])
     values = peaks.astype(x.dtype, copy=False)
@@ -79,7 +79,7 @@ def average_pool(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Array:
-    sweeps = resolved_sweeps(stated_sweeps(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    sweeps = pooling_sweeps(stated_sweeps(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     sums = _pooled(np.add, x, sweeps, 0)
     counts = (along(_counted_taps(sweep, count_include_pad), axis, x.ndim) for axis, sweep in enumerate(sweeps, 2))
     # A window that holds nothing but padding averages to zero.
@@ -109,7 +109,7 @@ def lp_pool(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Array:
-    sweeps = resolved_sweeps(stated_sweeps(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
+    sweeps = pooling_sweeps(stated_sweeps(x, kernel_shape, strides, dilations, pads), auto_pad, ceil_mode)
     return _pooled(np.add, _powers(x, p), sweeps, 0) ** (1 / p)
 
 

@@ -1,5 +1,6 @@
 """Resize. Every filter is separable, so the axes are resampled one after another."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,7 @@ from clika_cpu.kernels.numerics import extremes, is_integer, widened
 from clika_cpu.kernels.registry import kernel
 
 CROP = "tf_crop_and_resize"
+TIE_TOLERANCE = 1e-6  # a position halfway between two elements seldom comes out exactly so
 
 
 @attrs.frozen
@@ -47,8 +49,8 @@ TRANSFORMS: dict[str, Callable[[Stretch, Array], Array]] = {
     CROP: _in_region,
 }
 ROUNDINGS: dict[str, Callable[[Stretch, Array], Array]] = {
-    "round_prefer_floor": lambda _, x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda _, x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda _, x: np.ceil(x - 0.5 - TIE_TOLERANCE),
+    "round_prefer_ceil": lambda _, x: np.floor(x + 0.5 + TIE_TOLERANCE),
     "floor": lambda _, x: np.floor(x),
     "ceil": lambda _, x: np.ceil(x),
     # The rule of opset 10, which no later attribute value expresses.
@@ -81,10 +83,11 @@ class Filter:
         if self.exclude_outside:
             weights *= sources == neighbours
         weights /= weights.sum(0)
-        return sum(
+        terms = (
             x.take(source, stretch.axis) * along(weight, stretch.axis, x.ndim)
             for source, weight in zip(sources.astype(np.intp), weights.astype(x.dtype), strict=True)
         )
+        return functools.reduce(np.add, terms)
 
 
 @kernel("Resize")

@@ -30,13 +30,16 @@ class Sweep:
         return (self.taps - 1) * self.dilation + 1
 
     @property
+    def room(self) -> int:
+        """How far the kernel can move."""
+        return self.before + self.size + self.after - self.span
+
+    @property
     def outputs(self) -> int:
-        room = self.before + self.size + self.after - self.span
         if not self.ceil_mode:
-            return room // self.stride + 1
-        last = -(-room // self.stride)
-        # A last window that would start in the padding is left out.
-        return last if last * self.stride >= self.before + self.size else last + 1
+            return self.room // self.stride + 1
+        # Windows that would start in the trailing padding are left out.
+        return min(-(-self.room // self.stride) + 1, -(-(self.before + self.size) // self.stride))
 
     @property
     def margins(self) -> tuple[int, int]:
@@ -45,8 +48,8 @@ class Sweep:
 
     def windows(self, padded: Array, axis: int) -> Array:
         """A view in which `axis` counts windows, and a new last axis their taps."""
-        starts = slice(0, self.outputs * self.stride, self.stride)
-        return sliding_window_view(padded, self.span, axis)[*[slice(None)] * axis, starts, ..., :: self.dilation]
+        cuts = [slice(None)] * axis + [slice(0, self.outputs * self.stride, self.stride)]
+        return sliding_window_view(padded, self.span, axis)[tuple(cuts)][..., :: self.dilation]
 
 
 def per_axis(name: str, values: Sizes, count: int, least: int) -> Sequence[int]:
@@ -79,22 +82,29 @@ def stated_sweeps(x: Array, kernel_shape: Sequence[int], strides: Sizes, dilatio
     return list(map(Sweep, x.shape[2:], *columns, pads[:rank], pads[rank:]))
 
 
-def resolved_sweeps(stated: Sequence[Sweep], auto_pad: str, ceil_mode: int = 0) -> list[Sweep]:
-    """The sweeps of a convolution or a pooling, with automatic padding worked out."""
+def convolution_sweeps(stated: Sequence[Sweep], auto_pad: str) -> list[Sweep]:
+    return [_fitting(_auto_padded(sweep, auto_pad), min(sweep.size, 1)) for sweep in stated]
+
+
+def pooling_sweeps(stated: Sequence[Sweep], auto_pad: str, ceil_mode: int) -> list[Sweep]:
+    """A kernel that overhangs its input by less than a stride still gives one window, as in ONNX's shape inference."""
+    rounds_up = bool(ceil_mode) and auto_pad == "NOTSET"
+    padded = (_auto_padded(sweep, auto_pad) for sweep in stated)
+    return [_fitting(attrs.evolve(sweep, ceil_mode=rounds_up or sweep.room < 0), 0) for sweep in padded]
+
+
+def _auto_padded(sweep: Sweep, auto_pad: str) -> Sweep:
     require_choice("auto_pad", auto_pad, AUTO_PADS)
-    return [_resolved(sweep, auto_pad, ceil_mode) for sweep in stated]
-
-
-def _resolved(sweep: Sweep, auto_pad: str, ceil_mode: int) -> Sweep:
     if auto_pad == "NOTSET":
-        sweep = attrs.evolve(sweep, ceil_mode=bool(ceil_mode))
-    else:
-        needed = (sweep.size - 1) // sweep.stride * sweep.stride + sweep.span - sweep.size
-        before, after = (0, 0) if auto_pad == "VALID" else halves(max(needed, 0), auto_pad)
-        sweep = attrs.evolve(sweep, before=before, after=after)
-    if sweep.outputs < min(sweep.size, 1):
-        padded = sweep.before + sweep.size + sweep.after
-        raise invalid(f"a kernel that spans {sweep.span} elements does not fit a padded axis of {padded}")
+        return sweep
+    needed = (sweep.size - 1) // sweep.stride * sweep.stride + sweep.span - sweep.size
+    before, after = (0, 0) if auto_pad == "VALID" else halves(max(needed, 0), auto_pad)
+    return attrs.evolve(sweep, before=before, after=after)
+
+
+def _fitting(sweep: Sweep, least_outputs: int) -> Sweep:
+    if sweep.outputs < least_outputs:
+        raise invalid(f"a kernel that spans {sweep.span} does not fit a padded axis of {sweep.span + sweep.room}")
     return sweep
 
 

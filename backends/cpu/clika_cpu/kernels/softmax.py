@@ -31,7 +31,10 @@ def softmax(x: Array, *, axis: int = -1, flatten: int = 0) -> Array:
 def log_softmax(x: Array, *, axis: int = -1, flatten: int = 0) -> Array:
     axes = _span(x, axis, flatten)
     shifted = _below_peak(x, axes)
-    return shifted - np.log(total(np.exp(shifted), axes)).astype(x.dtype)
+    # The peak's own 1 stays out of the sum, where it would swallow the small terms.
+    peaks = shifted == 0
+    others = total(np.exp(shifted) - peaks, axes) + (total(peaks, axes) - 1)
+    return shifted - np.log1p(others).astype(x.dtype)
 
 
 @kernel("Hardmax")
