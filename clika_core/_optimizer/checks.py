@@ -1,15 +1,22 @@
 """Tells whether a transform left a model valid."""
 
+import functools
+
 import onnx
 import onnx_ir as ir
 
-from clika_core._errors import invalid
+from clika_core._errors import ClikaError, invalid
+from clika_core._files.specs import spec_of
 from clika_core._files.validation import check_structure
+from clika_core._model.schemas import check_node
+from clika_core._planning.flat import Scope
+from clika_core._planning.tracing import Tracer
 from clika_core._plugins.registry import installed
+from clika_core._shapes.context import Context
 
 
 class Checker:
-    """Holds edited models against the one that they started from."""
+    """Holds edited models against the one that they started from. A fault that it already had is nobody's doing."""
 
     def __init__(self, original: ir.Model) -> None:
         self._original = original
@@ -23,11 +30,24 @@ class Checker:
         check_structure(model)
 
     def check_closely(self, model: ir.Model) -> None:
-        """Also raise if the model gained an operator that nothing implements."""
+        """Also check each node's operator, operands, types and shapes, which takes much longer."""
         self.check(model)
+        for node in model.graph.all_nodes():
+            check_node(node, model.opset_imports)
         for domain, op_type in sorted(_operators(model) - _operators(self._original)):
             if not _is_known(model, domain, op_type):
-                raise invalid(f"the graph gained the unknown operator {f'{domain}.{op_type}'.lstrip('.')}")
+                name = f"{domain}.{op_type}".lstrip(".")
+                raise invalid(f"the graph gained {name}, which is no operator of opset {model.opset_imports[domain]}")
+        if self._original_has_sound_types:
+            _check_types(model)
+
+    @functools.cached_property
+    def _original_has_sound_types(self) -> bool:
+        try:
+            _check_types(self._original)
+        except ClikaError:
+            return False
+        return True
 
 
 def _operators(model: ir.Model) -> set[tuple[str, str]]:
@@ -35,9 +55,16 @@ def _operators(model: ir.Model) -> set[tuple[str, str]]:
 
 
 def _is_known(model: ir.Model, domain: str, op_type: str) -> bool:
-    if domain not in model.opset_imports:
-        return False
     if onnx.defs.has(op_type, domain):
         return onnx.defs.has(op_type, model.opset_imports[domain], domain)
     registry = installed()
     return any(f"{domain}.{op_type}".lstrip(".") in registry.kernels(backend) for backend in registry.backends())
+
+
+def _check_types(model: ir.Model) -> None:
+    specs = [spec_of(value) for value in model.graph.inputs]
+    graph = Scope(model.opset_imports).convert(model.graph, {spec.name for spec in specs})
+    results = Tracer(Context(sound=True), {}).trace(graph, specs).outputs
+    for spec, result in zip(graph.output_specs, results, strict=True):
+        if spec.dtype is not None and result.dtype is not None and spec.dtype != result.dtype:
+            raise invalid(f"the output {spec.name!r} is declared {spec.dtype}, but the graph gives {result.dtype}")

@@ -46,7 +46,7 @@ class Editor:
             return Value.of(array, value.name or "")
         return self._known.get(value) or Value(value.name or "")
 
-    def change(self, node: ir.Node, op_type: str, inputs: Sequence[Operand], **attributes: Any) -> None:
+    def change(self, node: ir.Node, op_type: str, inputs: Sequence[Operand], /, **attributes: Any) -> None:
         """Compute a node's outputs by another operator, inputs and attributes."""
         self.set_inputs(node, inputs)
         node.op_type = op_type
@@ -63,7 +63,7 @@ class Editor:
                 node.replace_input_with(index, value)
         self._changed = True
 
-    def insert(self, before: ir.Node, op_type: str, inputs: Sequence[Operand], **attributes: Any) -> ir.Value:
+    def insert(self, before: ir.Node, op_type: str, inputs: Sequence[Operand], /, **attributes: Any) -> ir.Value:
         """Add a node with one output, and return that."""
         first = next((value for value in inputs if isinstance(value, ir.Value)), before.outputs[0])
         output = ir.Value(name=self._names.like(f"{first.name}_{op_type}"))
@@ -171,7 +171,7 @@ def _can_become_output(value: ir.Value, graph: ir.Graph) -> bool:
 
 def _add_initializer(graph: ir.Graph, name: str, data: "Array | np.generic | ir.TensorProtocol") -> ir.Value:
     tensor = _to_tensor(np.asarray(data), name) if isinstance(data, np.ndarray | np.generic) else data
-    shape = ir.Shape(tensor.shape.dims)
+    shape = ir.Shape(tensor.shape.numpy())
     value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
     graph.initializers[name] = value
     return value

@@ -97,7 +97,7 @@ class Quantizer:
     def _layer_inputs(self, editor: Editor, node: ir.Node) -> list[ir.Value | None]:
         grid, weights, bias = self._grid(node.inputs[0]), constant_of(node.inputs[1]), constant_of(input_at(node, 2))
         assert grid is not None and weights is not None
-        axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
+        axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) != 0 else 1
         others = tuple(other for other in range(weights.ndim) if other != axis)
         scales = np.maximum(np.abs(weights).max(others) / 127, _SMALLEST_SCALE)
         if bias is not None and (bias.shape != scales.shape or not np.isfinite(bias).all()):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from clika_core import ClikaError
 from clika_core.backend import Array, Value
 from clika_core.transform import MAX_FOLDED_BYTES, Editor, analyze, constant_of, evaluate, rewrite
-from clika_transforms._matching import RESHAPES, is_pure
+from clika_transforms._matching import SMALL_BYTES, is_pure, is_used
 
 #: By how much a result may outgrow its inputs. Broadcasting during a run is cheaper than reading a big constant.
 _GROWTH_BYTES = 1 << 20
@@ -30,28 +30,43 @@ def _fold(editor: Editor, node: ir.Node) -> None:
         return
     if _would_copy_weight(node, inputs[0]):
         return
-    # A widened weight has to be constant for its kernel to pack it.
-    limit = MAX_FOLDED_BYTES if node.op_type == "Cast" else _GROWTH_BYTES
-    limit += sum(array.nbytes for array in inputs if array is not None)
+    limit = _size_limit(node, [array.nbytes for array in inputs if array is not None])
     try:
-        if _predicted_bytes(editor, node, inputs) > limit:
+        if _predicted_bytes(editor, node) > limit:
             return
         results = evaluate(node, inputs, opset_imports=editor.model.opset_imports)
     except (ClikaError, MemoryError):
         return  # the node may sit in a branch that is never taken; if not, the run reports it
-    results = [*results, *[None] * len(node.outputs)][: len(node.outputs)]
     needed = [result for result, value in zip(results, node.outputs, strict=True) if value.name]
     if all(isinstance(result, np.ndarray) for result in needed) and sum(r.nbytes for r in needed) <= limit:
+        sources = {value for value in node.inputs if value is not None}
         editor.replace(node, results)
+        _release(sources)
+
+
+def _size_limit(node: ir.Node, input_bytes: Sequence[int]) -> int:
+    largest = max(input_bytes, default=0)
+    if node.op_type == "Cast":  # a widened weight has to be constant for its kernel to pack it
+        return largest + MAX_FOLDED_BYTES
+    # The second bound stops a chain of nodes that each double a constant.
+    return min(sum(input_bytes) + _GROWTH_BYTES, max(largest, MAX_FOLDED_BYTES))
+
+
+def _release(sources: set[ir.Value]) -> None:
+    """Drop at once the weights that have served, or every step of a long chain would be held at the same time."""
+    for value in sources:
+        is_large = value.const_value is not None and value.const_value.nbytes > SMALL_BYTES
+        if is_large and value.graph is not None and value.name and not is_used(value):
+            del value.graph.initializers[value.name]
+            value.const_value = None
 
 
 def _would_copy_weight(node: ir.Node, data: Array | None) -> bool:
-    if node.op_type not in RESHAPES - {"Squeeze", "Unsqueeze"} or data is None:
-        return False
-    return data.nbytes > _GROWTH_BYTES and not data.flags.c_contiguous
+    is_strided_weight = data is not None and data.nbytes > _GROWTH_BYTES and not data.flags.c_contiguous
+    return is_strided_weight and node.op_type in ("Flatten", "Reshape")
 
 
-def _predicted_bytes(editor: Editor, node: ir.Node, inputs: Sequence[Array | None]) -> int:
+def _predicted_bytes(editor: Editor, node: ir.Node) -> int:
     """The size of those results whose shapes can be told without computing them."""
     sizes = [_bytes(editor.facts(value)) for value in node.outputs]
     if None in sizes:

@@ -8,6 +8,8 @@ import onnx_ir as ir
 from clika_core.transform import Editor, constant_of, rewrite
 from clika_transforms._matching import input_at, integers, producer_of
 
+_EXPLICIT = ("", "NOTSET", "VALID")
+
 
 def fold_pads(model: ir.Model) -> bool:
     return rewrite(model, _fold, "Conv")
@@ -30,9 +32,6 @@ def _fold(editor: Editor, conv: ir.Node) -> None:
     editor.set_inputs(conv, [pad.inputs[0], *conv.inputs[1:]])
     conv.attributes.pop("auto_pad", None)
     conv.attributes.add(ir.AttrInt64s("pads", [a + b for a, b in zip(own, spatial, strict=True)]))
-
-
-_EXPLICIT = ("", "NOTSET", "VALID")
 
 
 def _fills_with_zero(pad: ir.Node) -> bool:

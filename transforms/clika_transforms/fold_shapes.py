@@ -4,19 +4,15 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from clika_core.transform import Editor, constant_of, rewrite
-from clika_transforms._matching import SMALL_BYTES, input_at, int64s, is_pure
+from clika_core.transform import Editor, rewrite
+from clika_transforms._matching import SMALL_BYTES, int64s, is_pure
 
 
 def fold_shapes(model: ir.Model) -> bool:
     first_with_content: dict[Hashable, ir.Value] = {}
-    # What is computed from a dequantized constant looks constant, but its nodes are part of a quantized pattern.
-    dequantized: set[ir.Value] = set()
 
     def fold(editor: Editor, node: ir.Node) -> None:
-        if node.op_type == "DequantizeLinear" or (node.op_type != "Shape" and not dequantized.isdisjoint(node.inputs)):
-            dequantized.update(node.outputs)
-        elif is_pure(node) and len(node.outputs) == 1:
+        if is_pure(node) and len(node.outputs) == 1:
             _fold_value(editor, node, first_with_content)
         if node.op_type == "Reshape" and not node.domain and len(node.inputs) == 2:
             _fix_target(editor, node)
@@ -38,9 +34,9 @@ def _fold_value(editor: Editor, node: ir.Node, first_with_content: dict[Hashable
 
 def _fix_target(editor: Editor, node: ir.Node) -> None:
     """Spell a computed target with constants: 0 for a size that is kept, and -1 for the one that is left."""
-    data, computed = node.inputs[0], input_at(node, 1)
+    data, computed = node.inputs
     content, shape = editor.facts(computed).content, editor.facts(data).shape or ()
-    if content is None or content.ndim != 1 or constant_of(computed) is not None:
+    if content is None or content.ndim != 1:
         return
     sizes = content.tolist()
     if node.attributes.get_int("allowzero", 0) and 0 in sizes:

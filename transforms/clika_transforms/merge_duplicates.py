@@ -7,6 +7,8 @@ import onnx_ir as ir
 from clika_core.transform import Editor, rewrite
 from clika_transforms._matching import fingerprint, is_pure
 
+_PLAIN = frozenset(ir.AttributeType[kind] for kind in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS"))
+
 
 def merge_duplicates(model: ir.Model) -> bool:
     # Attributes are slow to read, so they are compared only between nodes that agree on the rest.
@@ -37,9 +39,6 @@ def _attribute_key(attribute: ir.Attr) -> Hashable:
     if attribute.type in _PLAIN:
         return repr(attribute.value)  # which tells 0.0 from -0.0, and 1 from 1.0
     return id(attribute)
-
-
-_PLAIN = frozenset(ir.AttributeType[kind] for kind in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS"))
 
 
 def _is_container_output(value: ir.Value) -> bool:

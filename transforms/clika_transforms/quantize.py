@@ -33,8 +33,8 @@ def quantize(model: Any, samples: Iterable[Mapping[str, Any]]) -> clika.OnnxMode
             raise error
         if not report.changes[transform.name]:
             raise invalid(
-                "nothing to quantize: expected a Conv, Gemm or MatMul with constant float32 weights and a finite input, "
-                "found none (weights that are listed among the graph's inputs are not constant)"
+                "nothing to quantize: expected a Conv, Gemm or MatMul with constant float32 weights and a finite "
+                "input, found none (weights that are listed among the graph's inputs are not constant)"
             )
         return clika.OnnxModel.from_graph(graph)
 
@@ -48,7 +48,7 @@ def calibrate(graph: clika.ModelGraph, samples: Iterable[Mapping[str, Any]]) -> 
     for feeds in samples:
         count += 1
         graph.run(feeds, options=clika.ExecutionOptions(dump_minmax=True))
-        for name, (low, high) in graph.executor.minmax.items():
+        for name, (low, high) in (graph.executor.minmax or {}).items():
             least, greatest = ranges.get(name, (low, high))
             ranges[name] = (min(least, low), max(greatest, high))
     if not count:

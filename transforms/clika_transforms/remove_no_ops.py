@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from clika_core.backend import Array
 from clika_core.transform import Editor, constant_of, rewrite
-from clika_transforms._matching import RESHAPES, SMALL_BYTES, input_at, integers, is_used, producer_of
+from clika_transforms._matching import RESHAPES, SMALL_BYTES, input_at, integers, is_used
 
 
 def remove_no_ops(model: ir.Model) -> bool:
@@ -37,15 +37,9 @@ def _keeps_shape(editor: Editor, node: ir.Node) -> bool:
 
 
 def _keeps_type(editor: Editor, node: ir.Node) -> bool:
-    if node.op_type == "Cast" and (earlier := producer_of(node.inputs[0], "Cast")):
-        return earlier.attributes.get_int("to") == node.attributes.get_int("to") and _has_no_saturation(node)
+    """A cast to an 8-bit float does turn infinities into numbers, even from that same type."""
     before, after = editor.facts(node.inputs[0]).dtype, editor.facts(node.outputs[0]).dtype
     return before is not None and after is not None and before == after and "float8" not in before.name
-
-
-def _has_no_saturation(cast: ir.Node) -> bool:
-    """A cast to an 8-bit float turns infinities into numbers, even from that same type."""
-    return not ir.DataType(cast.attributes["to"].as_int()).name.startswith("FLOAT8")
 
 
 def _keeps_axes(editor: Editor, node: ir.Node) -> bool:
