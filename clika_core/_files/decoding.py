@@ -1,7 +1,7 @@
 """ModelProto to onnx_ir.Model.
 
 onnx_ir's own reader refuses map types and sparse tensors, only logs an undefined name, and copies a weight on every
-access. This one also reads each distinct type once, which halves the time for a model that annotates every value.
+access. Repeated fields are sliced before a loop, which is faster than iterating over them.
 """
 
 from collections import ChainMap
@@ -119,7 +119,7 @@ class _Decoder:
         # Every output is defined before any input is looked up, because the nodes may come in any order.
         nodes = list(proto.node)
         outputs = [
-            [_define(scope, name, "the output of a node") if name else ir.Value(name="") for name in node.output]
+            [_define(scope, name, "the output of a node") if name else ir.Value(name="") for name in node.output[:]]
             for node in nodes
         ]
         for info in proto.value_info:
@@ -130,12 +130,12 @@ class _Decoder:
 
     def _node(self, proto: onnx.NodeProto, outputs: list[ir.Value], scope: Scope) -> ir.Node:
         try:
-            inputs = [scope[name] if name else None for name in proto.input]
+            inputs = [scope[name] if name else None for name in proto.input[:]]
         except KeyError as error:
             raise invalid(
                 f"{proto.op_type} node {proto.name!r} reads {error}, which no input, initializer or node defines"
             ) from None
-        attributes = [self._attribute(attribute, scope) for attribute in proto.attribute]
+        attributes = [self._attribute(attribute, scope) for attribute in proto.attribute[:]]
         node = ir.Node(
             text(proto.domain),
             text(proto.op_type),
@@ -165,13 +165,14 @@ class _Decoder:
 
     def _attribute_value(self, proto: onnx.AttributeProto, kind: ir.AttributeType, scope: Scope) -> Any:
         if kind in _PLAIN_FIELDS:
-            return getattr(proto, _PLAIN_FIELDS[kind])
+            field = getattr(proto, _PLAIN_FIELDS[kind])
+            return field if isinstance(field, int | float) else field[:]
         owner = f"attribute {proto.name!r}"
         match kind:
             case _Kind.STRING:
                 return proto.s.decode(errors="surrogateescape")
             case _Kind.STRINGS:
-                return [item.decode(errors="surrogateescape") for item in proto.strings]
+                return [item.decode(errors="surrogateescape") for item in proto.strings[:]]
             case _Kind.TENSOR:
                 return read_tensor(proto.t, self._external)
             case _Kind.TENSORS:

@@ -1,6 +1,6 @@
 """The small fields that many ONNX messages share: text, metadata, opset imports and types."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -33,8 +33,8 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
-def read_metadata(entries: Iterable[onnx.StringStringEntryProto]) -> dict[str, str] | None:
-    return {text(entry.key): text(entry.value) for entry in entries} if entries else None
+def read_metadata(entries: Sequence[onnx.StringStringEntryProto]) -> dict[str, str] | None:
+    return {text(entry.key): text(entry.value) for entry in entries[:]} if entries else None
 
 
 def write_notes(proto: Any, source: Any) -> None:

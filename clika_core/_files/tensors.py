@@ -11,7 +11,7 @@ from clika_core import _limits
 from clika_core._errors import invalid
 from clika_core._files.fields import check_rank, read_element_type, read_metadata, text, write_notes
 from clika_core._files.traversal import over_limit
-from clika_core._files.weights import to_array
+from clika_core._files.weights import drop_pages, to_array
 from clika_core._types import Array
 
 # Finds the data of an external tensor, given its size in bytes: either those bytes, or the finished array.
@@ -32,7 +32,7 @@ _STORAGE_TYPES = {
 
 def read_tensor(proto: onnx.TensorProto, external: ExternalSource) -> ir.TensorProtocol:
     owner = f"tensor {text(proto.name)!r}"
-    dtype, dims = read_element_type(proto.data_type, owner), tuple(proto.dims)
+    dtype, dims = read_element_type(proto.data_type, owner), tuple(proto.dims[:])
     if dtype == ir.DataType.UNDEFINED:
         raise invalid(f"{owner} has no element type")
     _check_dims(dims, dtype, owner)
@@ -119,7 +119,9 @@ def write_tensor(proto: onnx.TensorProto, tensor: ir.TensorProtocol, name: str |
     if tensor.dtype == ir.DataType.STRING:
         proto.string_data.extend(item.encode(errors="surrogateescape") for item in to_array(tensor).flat)
     elif (entries := external(tensor)) is None:
-        proto.raw_data = raw_bytes(tensor).tobytes()
+        content = raw_bytes(tensor)
+        proto.raw_data = content.tobytes()
+        drop_pages(content)
     else:
         proto.data_location = proto.EXTERNAL
         for key, value in entries.items():

@@ -14,6 +14,8 @@ from clika_core._files.mapping import Contents, MappedFile
 OWN_BYTES = "\0"
 
 _LARGE_BYTES = 1 << 14
+# An attribute or tensor with more fields is a long list, as in a tree ensemble, and only protobuf reads those fast.
+_FEW_FIELDS = 128
 _MAX_DEPTH = 100  # Protobuf's own limit.
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -45,7 +47,8 @@ def _strip(data: Contents, start: int, stop: int, message: Descriptor, depth: in
         return _strip_tensor(data, start, stop)
     routes = {field.number: field.message_type for field in message.fields if field.name in _ROUTES[message.name]}
     pieces, copied = [], start
-    for number, tag, payload, end in _large_fields(data, start, stop):
+    patience = _FEW_FIELDS if message.name == "AttributeProto" else stop
+    for number, tag, payload, end in _large_fields(data, start, stop, patience):
         if (inner_message := routes.get(number)) is not None:
             inner = _strip(data, payload, end, inner_message, depth + 1)
             pieces += [data[copied:tag], _to_varint(number << 3 | _DELIMITED), _to_varint(len(inner)), inner]
@@ -54,7 +57,7 @@ def _strip(data: Contents, start: int, stop: int, message: Descriptor, depth: in
 
 
 def _strip_tensor(data: Contents, start: int, stop: int) -> bytes:
-    fields = _large_fields(data, start, stop)
+    fields = _large_fields(data, start, stop, _FEW_FIELDS)
     if len(fields) != 1:
         return data[start:stop]
     [(number, tag, payload, end)] = fields
@@ -69,9 +72,12 @@ def _strip_tensor(data: Contents, start: int, stop: int) -> bytes:
     return tensor.SerializeToString()
 
 
-def _large_fields(data: Contents, position: int, stop: int) -> list[Field]:
+def _large_fields(data: Contents, position: int, stop: int, patience: int) -> list[Field]:
+    """The large ones among a message's first `patience` fields."""
     fields = []
-    while position < stop:
+    for _ in range(patience):
+        if position == stop:
+            break
         tag = position
         key, payload = _read_varint(data, tag, stop)
         kind = key & 7
@@ -85,9 +91,7 @@ def _large_fields(data: Contents, position: int, stop: int) -> list[Field]:
         else:
             raise DecodeError(f"byte {tag:,} starts no protobuf field")
         if position > stop:
-            raise DecodeError(
-                f"the field at byte {tag:,} should reach byte {position:,}, but the data ends at {stop:,}"
-            )
+            raise DecodeError(f"the field at byte {tag:,} runs to byte {position:,}, but the data ends at {stop:,}")
         if position - payload >= _LARGE_BYTES:
             fields.append((key >> 3, tag, payload, position))
             if isinstance(data, MappedFile):

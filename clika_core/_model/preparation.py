@@ -5,6 +5,7 @@ schemas. Every node and value has a name of its own, but for omitted optional ou
 initializer is among the inputs only if a caller may override it.
 """
 
+import contextlib
 import difflib
 from collections.abc import Sequence
 
@@ -62,9 +63,10 @@ def prepare_for_saving(model: ir.Model) -> ir.Model:
     _make_well_formed(model, across_subgraphs=False)
     if untyped := {value.name: value for value in model.graph.outputs if value.type is None or value.shape is None}:
         skeleton, _ = dump_model(model)
-        for info in onnx.shape_inference.infer_shapes(skeleton).graph.output:
-            if (value := untyped.get(info.name)) is not None:
-                value.type, value.shape = read_type(info.type, repr(info.name))
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            for info in onnx.shape_inference.infer_shapes(skeleton).graph.output:
+                if (value := untyped.get(info.name)) is not None:
+                    value.type, value.shape = read_type(info.type, repr(info.name))
     return model
 
 

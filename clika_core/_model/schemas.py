@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 import onnx
@@ -48,14 +49,14 @@ class Schema:
 def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
     """The highest version of an operator that is not above the opset; None if ONNX defines none."""
     try:
-        schema = onnx.defs.get_schema(op_type, max(0, min(opset, _UNBOUNDED)), domain)
+        schema: Any = onnx.defs.get_schema(op_type, max(0, min(opset, _UNBOUNDED)), domain)
     except onnx.defs.SchemaError:
         return None
     return Schema(
         schema.since_version,
         _Ports.of(schema.min_input, schema.max_input, schema.inputs),
         _Ports.of(schema.min_output, schema.max_output, schema.outputs),
-        {name: ir.AttributeType(item.type.value) for name, item in schema.attributes.items()},
+        {name: ir.AttributeType[item.type.name] for name, item in schema.attributes.items()},
         tuple(name for name, item in schema.attributes.items() if item.required),
     )
 
