@@ -1,6 +1,7 @@
 """Finds the bytes of tensors that are stored outside the graph, in the places where a model may keep them."""
 
 import os
+import posixpath
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
@@ -28,7 +29,7 @@ class ExternalData:
     def read(self, proto: onnx.TensorProto, size: int) -> Array:
         """The bytes that a tensor refers to; `size` of them, unless it states a length."""
         owner, entries = f"tensor {text(proto.name)!r}", read_metadata(proto.external_data) or {}
-        location = entries.get("location", "")
+        location = posixpath.normpath(entries.get("location", "").replace("\\", "/"))  # Written on Windows, perhaps.
         offset, length = _number(entries, "offset", owner), _number(entries, "length", owner) or size
         if location not in self._contents:
             self._contents[location] = self._open(location, owner)
@@ -42,10 +43,9 @@ class ExternalData:
         return np.frombuffer(contents, np.uint8, length, offset)
 
     def _open(self, location: str, owner: str) -> Contents:
-        if not location or "\0" in location:
-            raise invalid(f"{owner} has external data, but its location {location!r} names no file")
-        # Windows rules know both separators, so that a model is judged alike everywhere.
-        if PureWindowsPath(location).anchor or os.path.normpath(location.replace("\\", "/")).split(os.sep)[0] == "..":
+        if location == "." or "\0" in location:
+            raise invalid(f"{owner} has external data, but its location names no file")
+        if PureWindowsPath(location).anchor or location.split("/")[0] == "..":
             raise invalid(f"{owner} has external data at {location!r}, which is outside the model's folder")
         if self._locate is None:
             raise invalid(

@@ -26,7 +26,7 @@ class HubFile:
 
     def fetch_neighbour(self, location: str) -> Path:
         """Download the file at a path relative to this one's folder."""
-        name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
+        name = posixpath.join(posixpath.dirname(self.name), location)
         return attrs.evolve(self, name=name).fetch()
 
     def fetch(self) -> Path:

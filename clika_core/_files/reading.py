@@ -40,8 +40,8 @@ def read_model(source: Source) -> ir.Model:
         raise ClikaError(error.code, f"cannot open {label}: {error.message}") from error.__cause__
     except OSError as error:
         raise file_error(f"cannot open {error.filename or label}", error) from error
-    except MemoryError as error:
-        raise ClikaError(Status.RESOURCE_EXHAUSTED, f"cannot open {label}: out of memory") from error
+    except (MemoryError, RecursionError) as error:
+        raise ClikaError(Status.RESOURCE_EXHAUSTED, f"cannot open {label}: it is too large or too deep") from error
 
 
 def file_error(action: str, error: OSError) -> ClikaError:
@@ -74,8 +74,10 @@ def _read_file(path: Path, locate: Locate) -> ir.Model:
     if path.is_dir():
         models = sorted(found.name for found in path.glob("*.onnx"))
         raise invalid("it is a folder, not a model file" + (f"; it holds {', '.join(models[:5])}" if models else ""))
+    if path.is_char_device() or path.is_block_device():
+        raise invalid("it is a device, not a model file")
     contents = open_contents(path)
-    # Serialized models are also saved as .pb, .txt and the like. They start with their IR version, field 1.
+    # Whatever its extension, a file is binary if it starts with field 1, the IR version.
     if (form := text_format(path)) is None or contents[:1] == b"\x08":
         return _read_binary(contents, locate)
     return _decode(_parse_text(contents, form), b"", locate)

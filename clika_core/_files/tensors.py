@@ -21,6 +21,8 @@ ExternalSink = Callable[[ir.TensorProtocol], dict[str, str] | None]
 
 # onnx_ir renames a tensor along with a value that holds it, and the copies of a model share their tensors.
 _NAME_IN_FILE = "clika.name"
+# A few bytes of a file can ask for a sparse tensor of any size.
+_MAX_DENSIFIED_BYTES = 1 << 31
 _STORAGE_TYPES = {
     "float_data": "<f4",
     "double_data": "<f8",
@@ -35,7 +37,7 @@ def read_tensor(proto: onnx.TensorProto, external: ExternalSource) -> ir.TensorP
     dtype, dims = read_element_type(proto.data_type, owner), tuple(proto.dims[:])
     if dtype == ir.DataType.UNDEFINED:
         raise invalid(f"{owner} has no element type")
-    _check_dims(dims, dtype, owner)
+    _check_dims(dims, dtype, owner, _limits.MAX_TENSOR_BYTES)
     tensor: ir.TensorProtocol
     if dtype == ir.DataType.STRING:
         if len(proto.string_data) != (count := math.prod(dims)):
@@ -50,14 +52,14 @@ def read_tensor(proto: onnx.TensorProto, external: ExternalSource) -> ir.TensorP
     return tensor
 
 
-def _check_dims(dims: Sequence[int], dtype: ir.DataType, owner: str) -> None:
+def _check_dims(dims: Sequence[int], dtype: ir.DataType, owner: str, limit: int) -> None:
     check_rank(len(dims), owner)
     if min(dims, default=0) < 0:
         raise invalid(f"{owner} has a negative dimension in its shape {list(dims)}")
     # Zeros are left out, because numpy refuses even an empty array whose other extents overflow.
     size = math.prod(filter(None, dims)) * dtype.numpy().itemsize
-    if size > _limits.MAX_TENSOR_BYTES:
-        raise over_limit(f"the size in bytes of {owner}, of shape {list(dims)},", size, _limits.MAX_TENSOR_BYTES)
+    if size > limit:
+        raise over_limit(f"the size in bytes of {owner}, of shape {list(dims)},", size, limit)
 
 
 def _read_numbers(
@@ -71,6 +73,8 @@ def _read_numbers(
         data = np.frombuffer(proto.raw_data, np.uint8)
     else:
         data = _typed_data(proto, dtype)
+    if dtype.bitwidth == 6:
+        _check_spare_bits(data, count, owner)
     if data.dtype == dtype.numpy() and data.size == count:
         return ir.Tensor(data if data.shape == dims else data.reshape(dims), dtype)
     if data.nbytes != size:
@@ -79,6 +83,13 @@ def _read_numbers(
     if dtype.bitwidth < 8:
         return ir.PackedTensor(data, dtype, shape=ir.Shape(dims))
     return ir.Tensor(data.view(dtype.numpy()).reshape(dims), dtype)
+
+
+def _check_spare_bits(data: Array, count: int, owner: str) -> None:
+    """ONNX requires zeros above the last element in a byte of a 6-bit tensor."""
+    spare = data[-1:] >> (count * 6 % 8 or 8) if data.dtype == np.uint8 else data.view(np.uint8) >> 6
+    if spare.any():
+        raise invalid(f"{owner} has bits set outside its 6-bit elements")
 
 
 def _typed_data(proto: onnx.TensorProto, dtype: ir.DataType) -> Array:
@@ -95,7 +106,7 @@ def read_sparse_tensor(proto: onnx.SparseTensorProto, external: ExternalSource) 
     """The dense form of a sparse tensor."""
     stored, dims = read_tensor(proto.values, external), tuple(proto.dims)
     owner = f"sparse tensor {stored.name or ''!r}"
-    _check_dims(dims, stored.dtype, owner)
+    _check_dims(dims, stored.dtype, owner, _MAX_DENSIFIED_BYTES)
     values = to_array(stored)
     dense = np.full(dims, "", object) if values.dtype == object else np.zeros(dims, values.dtype)
     if values.size:
@@ -106,7 +117,8 @@ def read_sparse_tensor(proto: onnx.SparseTensorProto, external: ExternalSource) 
             raise invalid(f"{owner} needs N values and integer indices of shape [N] or [N, {len(dims)}], not {found}")
         if ((indices < 0) | (indices >= (dense.size if indices.ndim == 1 else dims))).any():
             raise invalid(f"{owner} has an index outside its shape {list(dims)}")
-        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dims)] = values
+        steps = np.array(dense.strides, np.int64) // dense.itemsize
+        dense.reshape(-1)[indices if indices.ndim == 1 else indices @ steps] = values
     return ir.Tensor(dense, stored.dtype, name=stored.name)
 
 

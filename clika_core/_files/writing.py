@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -124,9 +123,10 @@ def _write(proto: onnx.ModelProto, target: Path) -> None:
 
 def _serialize(proto: onnx.ModelProto, form: str | None) -> bytes:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return onnx.serialization.registry.get(form or "protobuf").serialize_proto(proto)
-    except (EncodeError, ValueError) as error:
+        return (
+            proto.SerializeToString() if form is None else onnx.serialization.registry.get(form).serialize_proto(proto)
+        )
+    except EncodeError as error:
         raise ClikaError(Status.RESOURCE_EXHAUSTED, f"the graph is too large for ONNX's format: {error}") from error
 
 

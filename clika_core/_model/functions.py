@@ -9,6 +9,7 @@ from clika_core._errors import invalid, unsupported
 from clika_core._files.decoding import decode_model
 from clika_core._files.encoding import encode_model
 from clika_core._files.traversal import check_nesting, describe, graphs_within, over_limit, subgraphs_of
+from clika_core._files.validation import check_versions
 from clika_core._model.copying import copy_model
 from clika_core._model.schemas import check_node, find_schema
 
@@ -21,6 +22,7 @@ def inline_functions(model: ir.Model) -> ir.Model:
     inlined = [node for graph in graphs_within(result.graph) for node in graph if node.version is not None]
     for node in sorted(inlined, key=lambda node: -(node.version or 0)):
         result.opset_imports.setdefault(node.domain, node.version or 0)
+    check_versions(result)
     for node in inlined:
         _rebind(node, node.version or 0, result.opset_imports[node.domain])
     return result
@@ -47,17 +49,21 @@ def _rebind(node: ir.Node, written_for: int, opset: int) -> None:
     """Rewrite a node from a function's opset into the model's, if its operator changed between the two."""
     node.version = None
     old, new = (find_schema(node.domain, node.op_type, version) for version in (written_for, opset))
-    # The control flow operators have only gained element types, but for Scan's first version.
-    if old is None or old is new or (subgraphs_of(node) and new is not None and 8 not in (old.since, new.since)):
+    if old is None or (new is not None and old.since == new.since):
         return
+    if new is not None and subgraphs_of(node) and 8 not in (old.since, new.since):
+        return  # The control flow operators have only gained element types, but for Scan's first version.
     check_node(node, {node.domain: written_for})  # The converter trusts its input.
+    refusal = unsupported(
+        f"{describe(node)} is in a function that imports opset {written_for}, and cannot be converted to the "
+        f"model's opset {opset}: export both at one opset"
+    )
+    if node.domain or new is None or subgraphs_of(node):
+        raise refusal
     try:
-        converted = _convert(node, written_for, opset)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise unsupported(
-            f"{describe(node)} is in a function that imports opset {written_for}, and cannot be converted to the "
-            f"model's opset {opset}: {str(error).strip().splitlines()[0]}"
-        ) from error
+        converted = _convert(node, old.since, new.since)
+    except Exception as error:  # The converter's C++ errors arrive as many types.
+        raise refusal from error
     _splice(node, converted)
 
 

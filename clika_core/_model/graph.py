@@ -66,7 +66,8 @@ class Graph:
 
     def clone(self) -> Graph:
         """An independent graph with the same nodes, names and stages. The weights, being read-only, are shared."""
-        model = copy_model(self._model)
+        functions = list(self._model.functions.values())
+        model = copy_model(ir.Model(self._graph, ir_version=self._model.ir_version, functions=functions))
         copy_stages(self._graph, model.graph)
         twin = Graph(model.graph)
         twin._model, twin._stage = model, self._stage

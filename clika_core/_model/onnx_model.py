@@ -43,7 +43,7 @@ class _Field(Generic[_T]):
             raise invalid(
                 f"{self._name} must be {'a string' if self._kind is str else 'a 64-bit integer'}, not {value!r}"
             )
-        setattr(model._model, self._name, value)
+        setattr(model._model, self._name, value or self._kind())
 
 
 class OnnxModel:

@@ -1,7 +1,7 @@
 """Holds nodes against the definitions of their operators."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -11,22 +11,15 @@ import onnx_ir as ir
 from clika_core._errors import invalid
 from clika_core._files.traversal import describe
 
-_Parameter = onnx.defs.OpSchema.FormalParameter
 _UNBOUNDED = 2**31 - 1
 
 
 @attrs.frozen
 class _Ports:
-    """How many inputs or outputs an operator takes, and the names of those that cannot be left out."""
+    """How many inputs or outputs an operator takes."""
 
     least: int
     most: int
-    required: Mapping[int, str]
-
-    @classmethod
-    def of(cls, least: int, most: int, parameters: Sequence[_Parameter]) -> "_Ports":
-        single = onnx.defs.OpSchema.FormalParameterOption.Single
-        return cls(least, most, {index: item.name for index, item in enumerate(parameters) if item.option == single})
 
     def __str__(self) -> str:
         if self.most == _UNBOUNDED:
@@ -41,6 +34,7 @@ class Schema:
     since: int
     inputs: _Ports
     outputs: _Ports
+    optional_inputs: frozenset[int]
     attributes: Mapping[str, ir.AttributeType]
     required_attributes: tuple[str, ...]
 
@@ -54,8 +48,9 @@ def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
         return None
     return Schema(
         schema.since_version,
-        _Ports.of(schema.min_input, schema.max_input, schema.inputs),
-        _Ports.of(schema.min_output, schema.max_output, schema.outputs),
+        _Ports(schema.min_input, schema.max_input),
+        _Ports(schema.min_output, schema.max_output),
+        frozenset(index for index, item in enumerate(schema.inputs) if item.option.name == "Optional"),
         {name: ir.AttributeType[item.type.name] for name, item in schema.attributes.items()},
         tuple(name for name, item in schema.attributes.items() if item.required),
     )
@@ -81,8 +76,8 @@ def _port_problem(node: ir.Node, schema: Schema) -> str | None:
             return f"takes {ports} {what}{'' if ports.most == 1 else 's'}, but has {len(values)}"
     if None in node.inputs:
         for index, value in enumerate(node.inputs):
-            if value is None and index in schema.inputs.required:
-                return f"leaves out its required input {index}, {schema.inputs.required[index]!r}"
+            if value is None and index not in schema.optional_inputs:
+                return f"leaves out its required input {index}"
     return None
 
 
