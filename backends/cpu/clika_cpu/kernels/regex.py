@@ -33,15 +33,19 @@ PERL_CLASSES = {"d": "0-9", "s": r"\t\n\f\r ", "w": ASCII_CLASSES["word"]}
 
 @kernel("RegexFullMatch", factory=True)
 def regex_full_match(*, pattern: str) -> Callable[[Array], Array]:
-    try:
-        match = re.compile(_python_pattern(pattern)).fullmatch
-    except re.error as error:
-        raise invalid(f"{pattern!r} is not a regular expression: {error}") from error
+    match = compiled(pattern).fullmatch
     return lambda x: np.fromiter(map(bool, map(match, x.flat)), bool, x.size).reshape(x.shape)
 
 
+def compiled(pattern: str) -> re.Pattern[str]:
+    """An RE2 pattern, compiled by `re`."""
+    try:
+        return re.compile(_python_pattern(pattern))
+    except re.error as error:
+        raise invalid(f"{pattern!r} is not a regular expression: {error}") from error
+
+
 def _python_pattern(pattern: str) -> str:
-    """An RE2 pattern in the syntax of `re`."""
     parts, in_brackets = [], False
     for token in PATTERN_TOKEN.findall(pattern):
         if (ranges := _named_class(token, in_brackets)) is not None:

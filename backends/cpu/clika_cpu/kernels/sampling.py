@@ -16,6 +16,7 @@ from clika_cpu.kernels.sliding import Sizes, Sweep, convolution_sweeps, stated_s
 Taps = list[tuple[Array, Array]]
 
 CUBIC_SHARPNESS = -0.75
+BATCH_AND_CHANNELS = (slice(None), slice(None))
 
 
 def _taps(position: Array, mode: str) -> Taps:
@@ -160,5 +161,6 @@ def col2im(
     for tap, position in enumerate(np.ndindex(*window)):
         firsts = [index * sweep.dilation for index, sweep in zip(position, sweeps, strict=True)]
         reach = [slice(first, first + s.outputs * s.stride, s.stride) for first, s in zip(firsts, sweeps, strict=True)]
-        image[..., *reach] += blocks[:, :, tap]
-    return image[..., *(slice(sweep.before, sweep.before + sweep.size) for sweep in sweeps)].astype(x.dtype)
+        image[(*BATCH_AND_CHANNELS, *reach)] += blocks[:, :, tap]
+    unpadded = [slice(sweep.before, sweep.before + sweep.size) for sweep in sweeps]
+    return image[(*BATCH_AND_CHANNELS, *unpadded)].astype(x.dtype)

@@ -112,7 +112,7 @@ def mel_weight_matrix(
     if not 0 <= span[0] <= span[1] < len(bins) / bins_per_hertz:
         raise invalid(f"the edges must rise from 0 to at most half the sample rate, but are {span.tolist()}")
     # ONNX's triangles have their corners on whole bins, at even steps of mel that stop one short of the upper edge.
-    mels = np.linspace(*np.log1p(span / 700), bands + 2, endpoint=False)
+    mels = np.linspace(np.log1p(span[0] / 700), np.log1p(span[1] / 700), bands + 2, endpoint=False)
     corners = np.floor(700 * np.expm1(mels) * bins_per_hertz)
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))

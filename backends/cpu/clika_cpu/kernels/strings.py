@@ -21,11 +21,15 @@ def string_concat(x: Array, y: Array) -> Array:
 
 @kernel("StringSplit")
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
-    pieces = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
-    counts = np.array([len(row) for row in pieces], np.int64)
-    table = np.full((x.size, counts.max(initial=0)), "", object)
-    table[np.arange(table.shape[1]) < counts[:, None]] = np.array([piece for row in pieces for piece in row], object)
-    return table.reshape(*x.shape, table.shape[1]), counts.reshape(x.shape)
+    return padded_table([text.split(delimiter or None, maxsplit) if text else [] for text in x.flat], x.shape, "")
+
+
+def padded_table(rows: list[list[str]], shape: tuple[int, ...], padding: str) -> tuple[Array, Array]:
+    """One row for each element of a tensor of `shape`, along a new last axis; and the rows' lengths."""
+    counts = np.array([len(row) for row in rows], np.int64)
+    table = np.full((len(rows), counts.max(initial=0)), padding, object)
+    table[np.arange(table.shape[1]) < counts[:, None]] = np.array([piece for row in rows for piece in row], object)
+    return table.reshape(*shape, table.shape[1]), counts.reshape(shape)
 
 
 def _special_casing(node: Node) -> str | None:

@@ -67,4 +67,4 @@ def qlinear_concat(y_scale: Array, y_zero: Array, *inputs: Array, axis: int) -> 
 
 @microsoft_kernel("QLinearWhere")
 def qlinear_where(condition: Array, *inputs: Array) -> Array:
-    return through_floats(functools.partial(np.where, condition), 2, *inputs)
+    return through_floats(lambda x, y: np.where(condition, x, y), 2, *inputs)

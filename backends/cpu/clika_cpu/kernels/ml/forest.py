@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from clika_core.backend import Array, invalid
-from clika_cpu.kernels.arguments import require_choice
+from clika_cpu.kernels.arguments import checked_shape, require_choice
 from clika_cpu.kernels.refusals import require_within
 
 Attributes = Mapping[str, Any]
@@ -253,7 +253,7 @@ def _leaf_table(shape: tuple[int, int], leaves: Array, targets: Array, weights: 
     if shape[1] < 1:
         raise invalid(f"a tree ensemble needs at least one target or class, found {shape[1]}")
     reduction, no_vote = REDUCTIONS[aggregate]
-    table = np.full(shape, no_vote, weights.dtype)
+    table = np.full(checked_shape(shape, weights.dtype), no_vote, weights.dtype)
     reduction.at(table, (leaves, _within(targets, shape[1], "target and class ids")), weights)
     return table
 

@@ -1,0 +1,122 @@
+"""Subgraphs, sequences and optionals."""
+
+import numpy as np
+import pytest
+from support.models import INVALID, parse, refused, run
+from support.oracle import Case, assert_close, assert_matches_onnxruntime, other_noise
+from support.single_node import noise
+
+
+def model(text, opset=18):
+    return parse(text, opsets=f'"": {opset}')
+
+
+def loop(controls):
+    """Swaps its two carried values on each trip, so that the body's outputs are its inputs."""
+    return model(f"""g (int64 n, bool go, float[2] a, float[2] b) => (float[2] x, float[2] y, float[N, 2] trace) {{
+        three = Constant <value_int = 3> ()
+        x, y, trace = Loop ({controls}, a, b) <body = body (int64 i, bool c, float[2] p, float[2] q)
+            => (bool more, float[2] q2, float[2] p2, float[2] scaled) {{
+            more = Less(i, three)
+            p2 = Identity(p)
+            q2 = Identity(q)
+            scaled = Mul(p, a)
+        }}>
+    }}""")
+
+
+def scan(attributes):
+    return model(f"""g (float[3] start, float[?, ?] a, float[?, ?] b) => (float[3] end, float[?, ?] sums) {{
+        end, sums = Scan (start, a, b) <num_scan_inputs = 2, {attributes}
+            body = body (float[3] s, float[3] x, float[3] y) => (float[3] next, float[3] shown) {{
+                product = Mul(s, x)
+                next = Add(product, y)
+                shown = Sub(next, start)
+            }}>
+    }}""")
+
+
+@pytest.mark.parametrize("controls", ["n, go", 'n, ""', '"", go'])
+@pytest.mark.parametrize(("n", "go"), [(3, True), (9, True), (0, True), (-1, True), (3, False)])
+def test_loop(controls, n, go):
+    assert_matches_onnxruntime(
+        loop(controls), {"n": np.array(n), "go": np.array(go), "a": noise(2), "b": other_noise(2)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("attributes", "shape"),
+    [
+        ("", (4, 3)),
+        ("scan_input_directions = [1, 0], scan_output_directions = [1],", (4, 3)),
+        ("scan_input_axes = [-1, 0], scan_output_axes = [-1],", (3, 4)),
+    ],
+)
+def test_scan(attributes, shape):
+    assert_matches_onnxruntime(scan(attributes), {"start": noise(3), "a": noise(*shape), "b": other_noise(4, 3)})
+
+
+def test_scan_of_nothing_has_the_declared_shape():
+    outputs = run(scan("scan_output_axes = [1],"), {"start": noise(3), "a": noise(0, 3), "b": noise(0, 3)})
+    assert_close(outputs, [noise(3), noise(3, 0)])
+
+
+def test_batched_scan_pads_short_entries():
+    text = """g (int64[2] lengths, float[2, 1] start, float[2, 3, 1] x) => (float[2, 1] end, float[2, 3, 1] sums) {
+        end, sums = Scan (lengths, start, x) <num_scan_inputs = 1, directions = [1],
+            body = body (float[1] s, float[1] v) => (float[1] next, float[1] shown) {
+                next = Add(s, v)
+                shown = Identity(next)
+            }>
+    }"""
+    assert_matches_onnxruntime(model(text, 8), {"lengths": np.array([3, 2]), "start": noise(2, 1), "x": noise(2, 3, 1)})
+
+
+SEQUENCES = model("""g (float[N, 2] x, int64 at) => (float[2] picked, float[?, ?] stacked, int64 count) {
+    rows = SplitToSequence <keepdims = 0> (x)
+    picked = SequenceAt(rows, at)
+    fewer = SequenceErase(rows, at)
+    scaled = SequenceMap (fewer, picked) <body = body (float[2] row, float[2] by) => (float[2] out) {
+        out = Mul(row, by)
+    }>
+    more = SequenceInsert(scaled, picked)
+    stacked = ConcatFromSequence <axis = -1, new_axis = 1> (more)
+    count = SequenceLength(rows)
+}""")
+
+
+@pytest.mark.parametrize("at", [0, 2, -1, -3])
+def test_sequences(at):
+    assert_matches_onnxruntime(SEQUENCES, {"x": noise(3, 2), "at": np.array(at)})
+
+
+@pytest.mark.parametrize("split", [None, 2, 9, [1, 0, 4]])
+def test_split_to_sequence(split):
+    Case("SplitToSequence", noise(2, 5), split, axis=-1).assert_matches_onnxruntime()
+
+
+GROWING_TRACE = model("""g (int64 n) => (int64[?, ?] trace) {
+    trace = Loop (n, "") <body = body (int64 i, bool c) => (bool more, int64[?] counted) {
+        more = Identity(c)
+        one = Constant <value_int = 1> ()
+        counted = Range(i, n, one)
+    }>
+}""")
+EMPTY_OPTIONAL = model("g (optional(float[1]) x) => (float[1] y) { y = OptionalGetElement(x) }")
+UNEVEN_SPLIT = Case("SplitToSequence", noise(5), [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("graph", "feeds", "message"),
+    [
+        (SEQUENCES, {"x": noise(3, 2), "at": np.array(3)}, "position 3"),
+        (SEQUENCES, {"x": noise(3, 2), "at": np.array(-4)}, "position -4"),
+        (UNEVEN_SPLIT.model(), UNEVEN_SPLIT.feeds, "add up to 5"),
+        (scan(""), {"start": noise(3), "a": noise(4, 3), "b": noise(5, 3)}, "one length"),
+        (GROWING_TRACE, {"n": np.array(2)}, "keep one shape"),
+        (EMPTY_OPTIONAL, {"x": None}, "empty"),
+    ],
+)
+def test_refuses(graph, feeds, message):
+    with refused(INVALID, message):
+        run(graph, feeds)
