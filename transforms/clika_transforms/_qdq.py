@@ -106,7 +106,7 @@ class Quantizer:
             # A channel with next to no weights gets a coarser scale, or its bias would overflow the 32-bit sum.
             scales = np.maximum(scales, np.abs(bias) / grid.scale / 2**30)
         inputs = [self._round(editor, node, node.inputs[0]), *node.inputs[1:]]
-        steps = np.rint(weights / np.expand_dims(scales, others)).clip(-127, 127)
+        steps = np.moveaxis(_round_weights(np.moveaxis(weights / np.expand_dims(scales, others), axis, 0)), 0, axis)
         inputs[1] = _dequantized(editor, node, steps.astype(np.int8, order="C"), scales, axis)
         if bias is not None:
             scales = scales * grid.scale
@@ -114,6 +114,25 @@ class Quantizer:
                 editor, node, np.rint(bias / scales.astype(np.float64)).astype(np.int32), scales, 0
             )
         return inputs
+
+
+def _round_weights(exact: Array) -> Array:
+    """Round [channels, ...] so that the errors cancel within each window, and within each channel.
+
+    A layer's inputs are alike across a window and, after a Relu, all positive. So it is the sum of the errors that
+    reaches the result, and rounding to nearest would let that grow with the number of weights.
+    """
+    windows = exact.reshape(*exact.shape[:2], -1)
+    sums = windows.sum(-1)
+    steps = _round_to_total(windows, _round_to_total(sums, np.rint(sums.sum(-1))))
+    return steps.reshape(exact.shape).clip(-127, 127)
+
+
+def _round_to_total(exact: Array, totals: Array) -> Array:
+    """Integers that add up to `totals` along the last axis: the largest fractions go up, and the others down."""
+    floors = np.floor(exact)
+    ranks = np.argsort(np.argsort(floors - exact))
+    return floors + (ranks < (totals - floors.sum(-1))[..., None])
 
 
 def _dequantized(editor: Editor, reader: ir.Node, steps: Array, scales: Array, axis: int) -> ir.Value:
