@@ -57,6 +57,13 @@ def embedding(ids=None, segments=True, mask=None, position_ids=None, **attribute
     )
 
 
+def quantized_embedding():
+    ids = whole(0, 9, 2, 3, dtype=np.int32)
+    weights = quantized(10, 8), quantized(6, 8), quantized(2, 8), quantized(8), quantized(8, seed=1)
+    parameters = *scales(5), *quantized(5)
+    return microsoft("QEmbedLayerNormalization", ids, ids % 2, *weights, np.ones_like(ids), *parameters, outputs=2)
+
+
 def quantized_lstm(*per_channel):
     weights = quantized(2, 5, 12, dtype=np.int8), quantized(2, 3, 12, dtype=np.int8)
     parameters = [scales(2, *per_channel), np.zeros((2, *per_channel), np.int8)] * 2
@@ -124,6 +131,7 @@ def quantized_lstm(*per_channel):
         ),
         microsoft("DequantizeLinear", quantized(2, 3), scales(3), quantized(3), axis=1),
         microsoft("QuantizeLinear", X, np.float32(0.001), np.int16(3)),
+        quantized_embedding(),
         quantized_lstm(),
         quantized_lstm(12),
     ],

@@ -1,13 +1,16 @@
 """Layer norms, fused with the residual or the embeddings before them."""
 
+from typing import Any
+
 import numpy as np
 
 from clika_core.backend import Array, invalid
-from clika_cpu.kernels.arguments import checked_axis, require_broadcast, require_shape
+from clika_cpu.kernels.arguments import checked_axis, require_broadcast, require_shape, single
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.microsoft.fused import with_bias
 from clika_cpu.kernels.normalization import layer_norm, rms_norm
 from clika_cpu.kernels.numerics import element_type, widened
+from clika_cpu.kernels.quantization import dequantize_linear
 from clika_cpu.kernels.reductions import average
 from clika_cpu.kernels.refusals import require_within
 from clika_cpu.kernels.registry import kernel
@@ -62,17 +65,47 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # tells whether the second output is used
 ) -> tuple[Array, ...]:
-    if input_ids.ndim != 2 or (segment_ids is None) != (segments is None):
-        raise invalid("input_ids must be [batch, tokens], and segment ids and embeddings must come together")
-    position_ids = np.arange(input_ids.shape[1]) if position_ids is None else position_ids
-    summed = np.zeros((*input_ids.shape, words.shape[-1]), np.float32)
-    lookups = {"input": (input_ids, words), "position": (position_ids, positions), "segment": (segment_ids, segments)}
-    for name, (ids, table) in lookups.items():
-        if ids is not None and table is not None:
-            require_shape(f"the {name} embeddings", table, [len(table), words.shape[-1]])
-            require_within(f"{name}_ids", ids, len(table) - 1)
-            summed += table[ids]
+    summed = _rows("input_ids", input_ids, words)
+    summed += _rows("position_ids", _in_order(input_ids) if position_ids is None else position_ids, positions)
+    if segment_ids is not None:
+        if segments is None:
+            raise invalid("segment_ids need segment embeddings")
+        summed += _rows("segment_ids", segment_ids, segments)
+    y = layer_norm(summed, gamma, beta, epsilon=epsilon)[0]
+    return y.astype(words.dtype, copy=False), _lengths(mask, input_ids), summed.astype(words.dtype, copy=False)
+
+
+@microsoft_kernel("QEmbedLayerNormalization")
+def quantized_embed_layer_norm(
+    input_ids: Array, segment_ids: Array | None, *inputs: Any, epsilon: float = 1e-12
+) -> tuple[Array, ...]:
+    """`inputs` has the three tables, gamma and beta; the mask; then the scales and the zero points of those five."""
+    if len(inputs) != 16:
+        raise invalid(f"expected 18 inputs, found {2 + len(inputs)}")
+    words, positions, segments, gamma, beta = zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
+
+    def rows(name: str, ids: Array, table: Array, scale: Array, zero: Array) -> Array:
+        return dequantize_linear(_rows(name, ids, table), single("a scale", scale), zero)
+
+    summed = rows("input_ids", input_ids, *words) + rows("position_ids", _in_order(input_ids), *positions)
+    if segment_ids is not None:
+        summed += rows("segment_ids", segment_ids, *segments)
+    y = layer_norm(summed, dequantize_linear(*gamma), dequantize_linear(*beta), epsilon=epsilon)[0]
+    return y, _lengths(inputs[5], input_ids)
+
+
+def _rows(name: str, ids: Array, table: Array) -> Array:
+    require_within(name, ids, len(table) - 1)
+    return widened(table[ids])
+
+
+def _in_order(input_ids: Array) -> Array:
+    if input_ids.ndim != 2:
+        raise invalid(f"input_ids must have shape [batch, tokens], found {list(input_ids.shape)}")
+    return np.arange(input_ids.shape[1])
+
+
+def _lengths(mask: Array | None, input_ids: Array) -> Array:
     mask = np.zeros_like(input_ids) if mask is None else mask
     require_shape("mask", mask, input_ids.shape)
-    y = layer_norm(summed, gamma, beta, epsilon=epsilon)[0]
-    return y.astype(words.dtype, copy=False), (mask == 1).sum(axis=1, dtype=np.int32), summed.astype(words.dtype)
+    return (mask == 1).sum(axis=1, dtype=np.int32)

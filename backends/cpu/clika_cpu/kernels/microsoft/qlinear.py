@@ -9,6 +9,7 @@ import numpy as np
 from clika_core.backend import Array, invalid
 from clika_cpu.kernels.activations import leaky_relu, sigmoid
 from clika_cpu.kernels.arguments import single
+from clika_cpu.kernels.elementwise import where
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.pooling import average_pool, global_average_pool
 from clika_cpu.kernels.quantization import dequantize_linear, quantize_linear
@@ -67,4 +68,4 @@ def qlinear_concat(y_scale: Array, y_zero: Array, *inputs: Array, axis: int) -> 
 
 @microsoft_kernel("QLinearWhere")
 def qlinear_where(condition: Array, *inputs: Array) -> Array:
-    return through_floats(lambda x, y: np.where(condition, x, y), 2, *inputs)
+    return through_floats(functools.partial(where, condition), 2, *inputs)
