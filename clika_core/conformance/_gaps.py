@@ -1,0 +1,72 @@
+"""The checked-in list of the cases that a device is known not to pass, each with its reason."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from clika_core._errors import invalid
+from clika_core._files.reading import file_error
+from clika_core.conformance._results import Gap, Outcome, Result
+
+#: A backend keeps its list under this name, beside the file that defines its Device.
+FILE_NAME = "known_gaps.toml"
+_KEYS = {"reason", "outcome", "cases", "except"}
+
+
+class KnownGaps:
+    """Of the entries that cover a case, the first counts."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        try:
+            document = {} if path is None else tomllib.loads(Path(path).read_text(encoding="utf-8"))
+            if unknown := document.keys() - {"gap"}:
+                raise ValueError(f"expected [[gap]] tables only, found {min(unknown)!r}")
+            self._entries = [_entry(table) for table in document.get("gap", ())]
+        except OSError as error:
+            raise file_error(f"cannot read the known gaps in {path}", error) from error
+        except (ValueError, TypeError) as error:
+            raise invalid(f"{path} is not a list of known gaps: {error}") from error
+
+    def of(self, case: str) -> Gap | None:
+        gaps = (gap for gap, covered, spared in self._entries if covered.match(case) and not spared.match(case))
+        return next(gaps, None)
+
+
+def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    """Matches the names that one of the shell-style patterns does."""
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)")
+
+
+def draft(results: Sequence[Result]) -> str:
+    """A list that covers exactly the cases that did not pass. A new gap's reason is its error."""
+    groups: dict[Gap, list[str]] = {}
+    for result in results:
+        if result.outcome is not Outcome.PASSED:
+            reason = re.sub(r",? at node '[^']*'( and \d+ more)?", "", result.message)
+            gap = result.gap if result.gap and not result.surprise else Gap(result.outcome, reason)
+            groups.setdefault(gap, []).append(re.sub(r"[*?[]", r"[\g<0>]", result.name))
+    lines = []
+    for gap, names in groups.items():
+        lines += ["[[gap]]", f"reason = {_quoted(gap.reason)}", f'outcome = "{gap.outcome}"', "cases = ["]
+        lines += [*(f"    {_quoted(name)}," for name in names), "]", ""]
+    return "\n".join(lines)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _entry(table: dict[str, Any]) -> tuple[Gap, re.Pattern[str], re.Pattern[str]]:
+    if not isinstance(table, dict) or not {"reason", "cases"} <= table.keys() <= _KEYS or not table["reason"]:
+        raise ValueError(f"a gap has a reason and cases, and may have an outcome and except; found {table!r:.200}")
+    covered, spared = table["cases"], table.get("except", [])
+    if not isinstance(covered, list) or not isinstance(spared, list):
+        raise ValueError(f"cases and except are lists of patterns, unlike in the gap {table['reason']!r}")
+    return Gap(table.get("outcome", Outcome.UNSUPPORTED), table["reason"]), any_of(covered), any_of(spared)

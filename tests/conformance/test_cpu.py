@@ -1,0 +1,18 @@
+"""The whole kit on the CPU, against its known gaps."""
+
+from clika_core.conformance import Settings
+from clika_core.conformance.pytest_plugin import for_each_case
+
+pytest_plugins = ["clika_core.conformance.pytest_plugin"]
+
+EVERY_WAY = [Settings(optimize=optimize, jit=jit) for optimize in (True, False) for jit in (True, False)]
+
+
+@for_each_case(*EVERY_WAY, suites=["contract", "field"])
+def test_our_own_cases(check_case):
+    check_case()
+
+
+@for_each_case(Settings(), suites=["node", "constant"])
+def test_onnx_node_cases(check_case):
+    check_case()
