@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from clika_core import _limits
 from clika_core._errors import invalid, unsupported
+from clika_core._files.collector import collector_paused
 from clika_core._files.fields import UNREAD, merge_opsets, read_metadata, read_type, text
 from clika_core._files.tensors import ExternalSource, read_sparse_tensor, read_tensor
 from clika_core._files.traversal import check_nesting, over_limit
@@ -29,6 +30,7 @@ _KIND_OF_FIELD = {"s": _Kind.STRING, "strings": _Kind.STRINGS, "t": _Kind.TENSOR
 }
 
 
+@collector_paused()
 def decode_model(proto: onnx.ModelProto, external: ExternalSource) -> ir.Model:
     """A model that shares nothing with the message."""
     decoder = _Decoder(external)

@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from clika_core._errors import invalid
+from clika_core._files.collector import collector_paused
 from clika_core._files.decoding import ABSENT
 from clika_core._files.fields import UNREAD, write_notes, write_type
 from clika_core._files.naming import value_renames
@@ -15,6 +16,7 @@ from clika_core._files.traversal import values_of
 _Kind = ir.AttributeType
 
 
+@collector_paused()
 def encode_model(model: ir.Model, external: ExternalSink) -> onnx.ModelProto:
     proto = onnx.ModelProto(
         ir_version=model.ir_version,

@@ -58,14 +58,15 @@ class ExternalData:
 def beside(model: Path) -> Locate:
     """Looks in the folder of the path given and in that of the file it resolves to, and follows no link out of them.
 
-    In the Hugging Face cache the model and its data are both links, from one folder into another.
+    In the Hugging Face cache the model and its data are both links, which may lead into any of the cache's stores.
     """
     folders = list(dict.fromkeys([model.parent.resolve(), model.resolve().parent]))
+    allowed = [*folders, *_hub_stores(folders[0])]
 
     def locate(location: str) -> Path:
         for folder in folders:
             path = Path(os.path.realpath(folder / location))
-            if not any(path.is_relative_to(allowed) for allowed in folders):
+            if not any(path.is_relative_to(root) for root in allowed):
                 raise invalid(f"the external data file {location!r} is a link to {path}, outside the model's folder")
             if path.is_file():
                 return path
@@ -74,6 +75,12 @@ def beside(model: Path) -> Locate:
         raise ClikaError(Status.NOT_FOUND, f"the external data file {location!r} is missing from {folders[0]}")
 
     return locate
+
+
+def _hub_stores(folder: Path) -> list[Path]:
+    """For a folder in CACHE/models--ORG--REPO/snapshots, the repository's store and the one that all share."""
+    repositories = [path.parent for path in folder.parents if path.match("models--*/snapshots")]
+    return [store / "blobs" for repository in repositories for store in (repository, repository.parent)]
 
 
 def _number(entries: dict[str, str], key: str, owner: str) -> int:

@@ -13,6 +13,7 @@ from clika_core._errors import ClikaError, Status, invalid
 from clika_core._files import hub
 from clika_core._files.decoding import decode_model
 from clika_core._files.external import ExternalData, Locate, beside
+from clika_core._files.fields import text
 from clika_core._files.formats import identify, text_format
 from clika_core._files.mapping import Contents, MappedFile, open_contents
 from clika_core._files.validation import check_versions
@@ -100,7 +101,8 @@ def _parse_text(contents: Contents, form: str) -> onnx.ModelProto:
         with warnings.catch_warnings(action="ignore"):  # ONNX calls its own syntax experimental, on every use.
             return onnx.load_model_from_string(contents[:].removeprefix(b"\xef\xbb\xbf"), form)
     except Exception as error:  # Each of the three parsers has errors of its own.
-        reason = " ".join(str(error).split())[:300]
+        message = error.args[0] if error.args and isinstance(error.args[0], bytes) else str(error)
+        reason = "; ".join(line[:150] for line in text(message).splitlines()[:3])
         raise invalid(f"it is not a model in ONNX's {form} format: {reason}") from None
 
 

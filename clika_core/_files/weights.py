@@ -1,5 +1,7 @@
 """Weights as read-only numpy arrays, many of which are views of a mapped file."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 from numpy.lib.array_utils import byte_bounds
@@ -49,7 +51,7 @@ def _convert(tensor: ir.TensorProtocol) -> Array:
     needs_reading = isinstance(tensor, ir.PackedTensor) or tensor.dtype == ir.DataType.BOOL
     if needs_reading and (file := _file_of(tensor)) is not None:
         file.check_unchanged()
-    array = np.asarray(tensor.numpy())
+    array = _unpack(tensor) if isinstance(tensor, ir.PackedTensor) else np.asarray(tensor.numpy())
     if tensor.dtype == ir.DataType.STRING:
         texts = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in array.flat]
         array = np.array(texts, object).reshape(tensor.shape.numpy())
@@ -61,6 +63,14 @@ def _convert(tensor: ir.TensorProtocol) -> Array:
         array = array.view()
         array.flags.writeable = False
     return array
+
+
+def _unpack(tensor: ir.PackedTensor[Any]) -> Array:
+    if tensor.dtype.bitwidth != 2:
+        return tensor.numpy()
+    # onnx_ir 1.0 would take these for 4-bit elements.
+    elements = (tensor.numpy_packed()[:, None] >> np.array([0, 2, 4, 6], np.uint8)) & 3
+    return elements.reshape(-1)[: tensor.size].view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
 
 
 def _file_of(tensor: ir.TensorProtocol) -> MappedFile | None:

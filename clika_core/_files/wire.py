@@ -95,7 +95,7 @@ def _large_fields(data: Contents, position: int, stop: int, patience: int) -> li
         if position - payload >= _LARGE_BYTES:
             fields.append((key >> 3, tag, payload, position))
             if isinstance(data, MappedFile):
-                data.drop_pages(tag, position)  # Reading the tag also mapped the pages around it.
+                data.drop_pages(0, position)  # Reading a tag maps up to 2 MB around it.
     return fields
 
 

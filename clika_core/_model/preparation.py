@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from clika_core._errors import invalid
+from clika_core._files.collector import collector_paused
 from clika_core._files.decoding import ABSENT
 from clika_core._files.fields import UNREAD, read_type, set_opsets
 from clika_core._files.naming import FreshNames, value_renames
@@ -26,6 +27,7 @@ from clika_core._model.ordering import sort_nodes
 from clika_core._model.schemas import check_node
 
 
+@collector_paused()
 def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool = False) -> ir.Model:
     """The prepared form of a model: a copy, unless `may_change` says that nobody else holds the model."""
     if ABSENT in model.graph.meta:
@@ -56,6 +58,7 @@ def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool 
     return model
 
 
+@collector_paused()
 def prepare_for_saving(model: ir.Model) -> ir.Model:
     """A copy that other runtimes read, however the model was edited: sorted, and with a type for every output."""
     check_versions(model)

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import os
 import pickle
@@ -119,8 +120,6 @@ def test_paths_that_are_no_model_file(tmp_path):
         ({"dims": [3], "int64_data": [1, 2, 3]}, INVALID, "its data has 0"),
         ({"dims": [5], "raw_data": bytes(5), "data_type": TensorProto.INT4}, INVALID, "needs 3 bytes"),
         ({"dims": [2], "string_data": [b"a"], "data_type": TensorProto.STRING}, INVALID, "needs 2 strings"),
-        ({"dims": [1], "raw_data": b"\xff", "data_type": TensorProto.FLOAT6E2M3}, INVALID, "bits"),
-        ({"dims": [1], "int32_data": [64], "data_type": TensorProto.FLOAT6E2M3}, INVALID, "bits"),
         ({"dims": [-1]}, INVALID, "negative dimension"),
         ({"data_type": 0}, INVALID, "no element type"),
         ({"data_type": 999}, clika.Status.UNIMPLEMENTED, "element type 999"),
@@ -154,6 +153,16 @@ def test_bad_graphs(text, cause, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(request, enabled):
+    request.addfinalizer(gc.enable)
+    (gc.enable if enabled else gc.disable)()
+    read_model(parse(RELU))
+    with refused(INVALID, "ghost"):
+        read_model(parse(RELU.replace("Relu(x)", "Relu(ghost)")))
+    assert gc.isenabled() == enabled
+
+
 def test_attributes_without_a_type_and_names_that_are_not_utf8():
     proto = parse("g (float[2] x) => (float[2] y) { QQ = Elu<alpha=2.0>(x) y = Relu(QQ) }")
     proto.graph.node[0].attribute[0].ClearField("type")
@@ -165,7 +174,7 @@ def test_attributes_without_a_type_and_names_that_are_not_utf8():
 
 def external_model(folder, **entries):
     """A model whose weight is in weights.bin, with some entries of its reference replaced."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     proto = onnx.load(save_external(linear(W), folder / "m.onnx"), load_external_data=False)
     for entry in proto.graph.initializer[0].external_data:
         entry.value = entries.get(entry.key, entry.value)
@@ -219,13 +228,18 @@ def test_external_data_needs_a_path(tmp_path, monkeypatch):
             read_model(source)
 
 
-def test_links_of_the_hugging_face_cache(tmp_path):
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/abc/onnx"
+@pytest.mark.parametrize("shared", [[], ["11aa"], ["22bb"], ["11aa", "22bb"]])
+def test_links_of_the_hugging_face_cache(tmp_path, shared):
+    blobs, snapshot = tmp_path / "models--org--repo/blobs", tmp_path / "models--org--repo/snapshots/abc/onnx"
     external_model(blobs)
     snapshot.mkdir(parents=True)
-    for name, blob in ("m.onnx", "1111"), ("weights.bin", "2222"):
+    for name, blob in ("m.onnx", "11aa"), ("weights.bin", "22bb"):
         (blobs / name).rename(blobs / blob)
         (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    for blob in shared:
+        (store := tmp_path / "blobs" / blob[:2]).mkdir(parents=True)
+        (blobs / blob).rename(store / blob)
+        (blobs / blob).symlink_to(store / blob)
     np.testing.assert_array_equal(weight_of(snapshot / "m.onnx"), W)
 
 

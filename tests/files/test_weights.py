@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support.models import PRECONDITION, linear, parse, refused, save_external, saved, weights
+from support.models import INVALID, PRECONDITION, linear, parse, refused, save_external, saved, weights
 
 import clika_core as clika
 from clika_core._files.reading import read_model
@@ -15,7 +15,7 @@ from clika_core._files.traversal import tensors_of
 from clika_core._files.weights import check_unchanged, drop_pages, is_file_backed, to_array
 
 W = weights()
-NUMERIC_TYPES = sorted(set(helper.get_all_tensor_dtypes()) - {TensorProto.STRING})
+NUMERIC_TYPES = sorted(set(helper.get_all_tensor_dtypes()) & set(ir.DataType) - {TensorProto.STRING})
 
 
 def holding(tensor):
@@ -41,6 +41,13 @@ def test_every_type_and_storage(tmp_path, code, shape, raw):
         array = only_array(source)
         assert (array.dtype, array.shape, array.tobytes()) == (dtype, shape, expected.tobytes())
         assert not array.flags.writeable
+
+
+@pytest.mark.parametrize("code", [code for code in NUMERIC_TYPES if ir.DataType(code).bitwidth == 6])
+@pytest.mark.parametrize("data", [{"raw_data": b"\xff"}, {"int32_data": [64]}])
+def test_stray_bits_in_a_6_bit_tensor(code, data):
+    with refused(INVALID, "bits set outside"):
+        read_model(holding(TensorProto(name="w", data_type=code, dims=[1], **data)))
 
 
 def test_strings_are_objects_and_keep_their_bytes(tmp_path):

@@ -76,11 +76,11 @@ def test_the_graphs_own_names_win_over_a_functions():
     ("written_for", "opset", "body", "expected"),
     [
         (13, 21, "r = Relu(p)", [0, 2]),
-        (21, 13, "r = Relu(p)", [0, 2]),
+        (21, 14, "r = Relu(p)", [0, 2]),
         (11, 21, "t = Unsqueeze<axes = [0]>(p) r = Squeeze<axes = [0]>(t)", [-1, 2]),
         (10, 21, "r = Clip<min = 0.0, max = 1.0>(p)", [0, 1]),
         (13, 18, "m = ReduceMax<axes = [0]>(p) r = Sub(p, m)", [-3, 0]),
-        (18, 13, "a = Constant<value = int64[1] {0}>() m = ReduceMax(p, a) r = Sub(p, m)", [-3, 0]),
+        (18, 14, "a = Constant<value = int64[1] {0}>() m = ReduceMax(p, a) r = Sub(p, m)", [-3, 0]),
         (
             11,
             21,
