@@ -1,0 +1,93 @@
+"""Printing. Facts go to standard output, all else to standard error, and names from a model stay text."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TextIO, TypeVar
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+_T = TypeVar("_T")
+# So that a table in a file or a pipe keeps each row on one line.
+_UNBOUNDED_WIDTH = 10_000
+
+
+def printable(text: object) -> str:
+    """With escapes in the place of line breaks, terminal control codes and other invisible characters."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def say(text: object = "") -> None:
+    print(_writable(text, sys.stdout))
+
+
+def complain(kind: str, message: str) -> None:
+    print(_writable(f"{kind}: {' '.join(message.split())}", sys.stderr), file=sys.stderr)
+
+
+def print_json(facts: object) -> None:
+    print(json.dumps(_strict(facts), indent=2))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A column whose title starts with ">" is aligned to the right. Without any titles there is no header."""
+    headers = (
+        Column(title.removeprefix(">"), justify="right" if title.startswith(">") else "left", overflow="fold")
+        for title in columns
+    )
+    table = Table(*headers, box=None, pad_edge=False, show_header=any(columns))
+    for row in rows:
+        table.add_row(*(Text(_writable(cell, sys.stdout)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNBOUNDED_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    for line in captured.get().splitlines():
+        print(line.rstrip())
+
+
+@contextlib.contextmanager
+def working(description: str) -> Iterator[None]:
+    """Show a spinner on a terminal."""
+    with Console(stderr=True).status(Text(_writable(description, sys.stderr))):
+        yield
+
+
+def track(items: Sequence[_T], description: str) -> Iterable[_T]:
+    """Show a progress bar on a terminal. It is drawn between items only, so that it disturbs no timing."""
+    from rich import progress
+
+    console = Console(stderr=True)
+    return progress.track(
+        items, description, auto_refresh=False, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def size(count: float) -> str:
+    scale, unit = next(pair for pair in [(1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")] if max(count, 1) >= pair[0])
+    return f"{count / scale:.{0 if scale == 1 else 1}f} {unit}"
+
+
+def _writable(text: object, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _strict(facts: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become strings."""
+    if isinstance(facts, dict):
+        return {key: _strict(value) for key, value in facts.items()}
+    if isinstance(facts, list | tuple):
+        return [_strict(item) for item in facts]
+    is_exotic = isinstance(facts, complex) or (isinstance(facts, float) and not math.isfinite(facts))
+    return str(facts) if is_exotic else facts
