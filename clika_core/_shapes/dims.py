@@ -185,6 +185,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     return total
 
 
+@functools.lru_cache(1 << 12)
 def nominal(dim: Dim, size: int = 128) -> int:
     """A plausible value, for choices that affect speed only."""
     value = substitute(dim, dict.fromkeys(symbols_of(dim), size))

@@ -56,10 +56,12 @@ def slide(
             window = _padded(window, total, auto_pad == "SAME_UPPER")
         else:
             room = size + window.before + window.after - window.span
-            if not c.sound and not c.try_at_most(0, room):
+            fits = c.try_at_most(0, room)
+            if not fits and not (c.sound and isinstance(room, dims.Sym)):
                 raise Undecided
-            count = room // window.stride + 1
-            if ceil_mode and auto_pad == "NOTSET":
+            # A pooling window may overhang a small input.
+            count = room // window.stride + 1 if fits else c.unknown()
+            if fits and ceil_mode and auto_pad == "NOTSET":
                 # The last window must start before the trailing padding.
                 starts = dims.ceildiv(size + window.before, window.stride)
                 count = dims.minimum(dims.ceildiv(room, window.stride) + 1, starts)

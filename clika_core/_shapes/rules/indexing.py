@@ -98,8 +98,11 @@ def resize(
             shape[axis], factors[axis] = _scaled(shape[axis], factor), factor
     else:
         raise Undecided
-    _require_elements(c, x, [axis for axis in resized if shape[axis] != x.shape[axis]])
-    return result(x.dtype, shape, scales=tuple(factors), **sampling)
+    changed = {
+        axis: factors[axis] for axis in resized if shape[axis] != x.shape[axis] or factors[axis] not in (None, 1)
+    }
+    _require_elements(c, x, list(changed))
+    return result(x.dtype, shape, scales=changed, **sampling)
 
 
 def _scaled(size: Dim, factor: float) -> Dim:

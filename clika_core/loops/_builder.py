@@ -1,0 +1,157 @@
+"""Collects the kernels of a partition while its nodes are lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from clika_core._nodes import Node, Value
+from clika_core._shapes import dims
+from clika_core._shapes.dims import Dim, Shape, Sym
+from clika_core._types import Array
+from clika_core.loops._expressions import INT64, Expr, accumulator, const, expr, load, walk
+from clika_core.loops._kernels import Loop, LoopKernel, Store
+from clika_core.loops._tensor import Tensor, combine
+from clika_core.loops._views import Strides, View
+
+# Past these, an expression is stored: they bound recursion, register pressure and the size of one kernel.
+MAX_DEPTH = 60
+MAX_OPERATIONS = 300
+
+
+class Builder:
+    """What an operator's lowering works with. `node` is the one being lowered."""
+
+    node: Node
+
+    def __init__(self) -> None:
+        self.kernels: list[LoopKernel] = []
+        self._copies: dict[tuple[Expr, Shape, tuple[int, ...]], View] = {}
+        self._ages: dict[object, int] = {}
+
+    @property
+    def output(self) -> Value:
+        return next(value for value in self.node.outputs if value is not None)
+
+    @property
+    def shape(self) -> Shape:
+        """Of the node's first output."""
+        assert self.output.shape is not None
+        return self.output.shape
+
+    def number(self, value: Sym | float, dtype: Any = INT64) -> Tensor:
+        if isinstance(value, Sym):
+            return self.index((), (), value).cast(dtype)
+        return Tensor(self, (), const(value, np.dtype(dtype)))
+
+    def index(self, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim = 0) -> Tensor:
+        """An int64 tensor that is an affine function of its coordinates."""
+        return Tensor(self, tuple(shape), expr("index", INT64, payload=Strides.of(shape, strides, offset)))
+
+    def positions(self, shape: Sequence[Dim], axis: int, start: Dim = 0, step: Dim = 1) -> Tensor:
+        """`start + step * i` along one axis of `shape`, with size 1 on the others."""
+        return self.index([shape[axis]], [step], start).along(axis, len(shape))
+
+    def constant(self, array: Array) -> Tensor:
+        if array.size == 1:
+            return Tensor(self, array.shape, const(array.reshape(()), array.dtype))
+        return self.read(View.of(array), array.shape)
+
+    def read(self, view: View, shape: Sequence[Dim]) -> Tensor:
+        return Tensor(self, tuple(shape), load(view))
+
+    def store(self, x: Tensor) -> Tensor:
+        """`x` in memory, laid out like what it is computed from."""
+        return x if x.expr.view and not x.reduced else self.copy(x, self.natural_order(x))
+
+    def shallow(self, x: Tensor) -> Tensor:
+        """Stored, if its expression has grown too large to build on."""
+        return self.store(x) if x.expr.depth > MAX_DEPTH or len(walk([x.expr])) > MAX_OPERATIONS else x
+
+    def for_reduction(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """Stored, if it holds reductions that could not share a loop with new ones over `axes`."""
+        along = {axis for axis in axes if x.shape[axis] != 1}
+        return self.store(x) if x.reduced and {axis for axis, _ in x.reduced} != along else x
+
+    def copy(self, x: Tensor, order: Iterable[int]) -> Tensor:
+        """`x` in a dense buffer whose axes run from slowest to fastest in `order`."""
+        key = x.expr, x.shape, tuple(order)
+        if key not in self._copies:
+            self._copies[key] = View.new(x.dtype, x.shape, key[2])
+            self.write([self._copies[key]], [x])
+        return self.read(self._copies[key], x.shape)
+
+    def store_together(self, *tensors: Tensor) -> list[Tensor]:
+        """Store tensors of one shape, and with the same reductions, in a single pass."""
+        views = [View.new(x.dtype, x.shape) for x in tensors]
+        self.write(views, tensors)
+        return [self.read(view, x.shape) for view, x in zip(views, tensors, strict=True)]
+
+    def write(self, targets: Sequence[View], tensors: Sequence[Tensor]) -> None:
+        first = tensors[0]
+        stores = (
+            Store(t.through(t.strides.broadcast(first.domain)), x.expr) for t, x in zip(targets, tensors, strict=True)
+        )
+        reduced, collapsed = tuple(axis for axis, _ in first.reduced), first.shape != first.domain
+        loop = Loop(shape=first.domain, stores=tuple(stores), reduced=reduced, collapsed=collapsed)
+        self._add(loop, [node for x in tensors for node in x.nodes] or [self.node])
+
+    def operand(self, x: Tensor, *, plain: Iterable[int], contiguous: int | None = None) -> View:
+        """`x` in memory, with one stride along each `plain` axis, and with stride 1 along `contiguous`."""
+        view = None if x.reduced else x.expr.view
+        order = self.natural_order(x)
+        if contiguous is not None:
+            order.append(order.pop(order.index(contiguous % x.rank)))
+        fits = view is not None and all(view.strides.stride(axis) is not None for axis in plain)
+        if view is not None and fits and contiguous is not None:
+            fits = x.shape[contiguous] == 1 or view.strides.stride(contiguous) == 1
+        result = view if fits else self.copy(x, order).expr.view
+        assert result is not None
+        return result
+
+    def accumulate(self, kind: Callable[..., LoopKernel], shape: Sequence[Dim], dtype: Any, **fields: Any) -> Tensor:
+        """Add a kernel that stores its accumulator in a new dense buffer. Fusion gives it its epilogue later."""
+        view = View.new(dtype, shape)
+        self._add(kind(shape=tuple(shape), stores=(Store(view, accumulator(view.dtype)),), **fields), [self.node])
+        return self.read(view, shape)
+
+    def take(self, x: Tensor, indices: dict[int, Tensor], shape: Sequence[Dim]) -> Tensor:
+        """Read `x` with computed coordinates on some axes; they must be in range.
+
+        The indices broadcast to `shape`, which has `x`'s rank. The other axes are read from 0 on.
+        """
+        view = self.operand(x, plain=range(x.rank))
+        strides = view.strides.plain()
+        offsets = [index * self.number(strides[axis]) for axis, index in indices.items()]
+        own = Strides.of(shape, [0 if axis in indices else s for axis, s in enumerate(strides)], view.strides.offset)
+        offset = sum(offsets[1:], offsets[0])
+        offset = (self.store(offset) if offset.reduced else offset).broadcast(shape)
+        return attrs.evolve(offset, expr=load(view.through(own), offset.expr))
+
+    def checked(self, index: Tensor, size: Dim) -> Tensor:
+        """An index from data as a position: counted from the end if negative; a run fails if it is out of range."""
+        return combine([index.cast(INT64), self.number(size)], lambda *args: expr("checked", INT64, *args))
+
+    def natural_order(self, x: Tensor) -> list[int]:
+        """The axes from slowest to fastest in the largest thing that `x` reads, the newest if several tie."""
+        views = [node.payload for node in walk([x.expr]) if node.op == "load" and node.payload.buffer.constant is None]
+        order = list(range(x.rank))
+        if views:
+            lead = max(views, key=lambda v: (sum(map(v.strides.varies, order)), self._ages.get(v.buffer, 0))).strides
+            moving = [axis for axis in order if lead.varies(axis)]
+            by_stride = sorted(moving, key=lambda axis: -_smallest_stride(lead, axis))
+            for place, axis in zip(moving, by_stride, strict=True):
+                order[place] = axis
+        return order
+
+    def _add(self, kernel: LoopKernel, nodes: Iterable[Node]) -> None:
+        kernel.nodes = tuple(dict.fromkeys(nodes))
+        self.kernels.append(kernel)
+        self._ages.update((store.target.buffer, len(self.kernels)) for store in kernel.stores)
+
+
+def _smallest_stride(strides: Strides, axis: int) -> int:
+    return min(abs(dims.nominal(factor.stride)) for factor in strides.axes[axis] if factor.stride != 0)

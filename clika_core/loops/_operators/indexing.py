@@ -1,0 +1,63 @@
+"""Operators that read at computed positions: gathers and padding."""
+
+from collections.abc import Sequence
+
+from clika_core._shapes import dims
+from clika_core._shapes.dims import Dim
+from clika_core.loops._builder import Builder
+from clika_core.loops._operators.registry import lowering
+from clika_core.loops._tensor import Tensor, clamp, where
+
+
+@lowering("Gather", family="view")
+def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int, position: Dim | None) -> Tensor:
+    if position is not None:
+        return x.cut(axis, position, 1).reshape(b.shape)
+    count = dims.product(indices.shape)
+    chosen = b.checked(indices, x.shape[axis]).along(axis, x.rank)
+    return b.take(x, {axis: chosen}, (*x.shape[:axis], count, *x.shape[axis + 1 :])).reshape(b.shape)
+
+
+@lowering("GatherElements", family="view")
+def gather_elements(b: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return b.take(x, {axis: b.checked(indices, x.shape[axis])}, b.shape)
+
+
+@lowering("GatherND", family="view")
+def gather_nd(b: Builder, x: Tensor, indices: Tensor, *, batch_dims: int, depth: int) -> Tensor:
+    batch, rest = x.shape[:batch_dims], x.shape[batch_dims + depth :]
+    picks = (*batch, dims.product(indices.shape[batch_dims:-1]), *[1] * (depth - 1))
+    chosen = {
+        axis: b.checked(indices.cut(-1, part, 1), x.shape[axis]).reshape((*picks, *[1] * len(rest)))
+        for part, axis in enumerate(range(batch_dims, batch_dims + depth))
+    }
+    return b.take(x, chosen, (*picks, *rest)).reshape(b.shape)
+
+
+@lowering("Pad", family="view")
+def pad(b: Builder, x: Tensor, *others: Tensor | None, before: Sequence[Dim], mode: str) -> Tensor:
+    fill = others[1].reshape(()) if others[1:] and others[1] is not None else b.number(0, x.dtype)
+    return padded(b, x, before, b.shape, fill, mode)
+
+
+def padded(
+    b: Builder, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], fill: Tensor, mode: str = "constant"
+) -> Tensor:
+    """`x` placed at `before` inside `shape`."""
+    sources, inside = {}, b.number(True, bool)
+    for axis, (start, size) in enumerate(zip(before, x.shape, strict=True)):
+        if dims.at_most(start, 0) and dims.at_most(shape[axis] - start, size):
+            x = x.cut(axis, -start, shape[axis])
+            continue
+        at = b.positions(shape, axis, -start)
+        if mode == "reflect":
+            sources[axis] = b.number(size - 1) - abs(abs(at) - (size - 1))
+        elif mode == "wrap":
+            sources[axis] = where(at < 0, at + size, where(at < size, at, at - size))
+        else:
+            sources[axis] = clamp(at, 0, size - 1)
+            inside = inside & (at >= 0) & (at < size)
+    if not sources:
+        return x
+    taken = b.take(x, sources, shape)
+    return where(inside, taken, fill) if mode == "constant" else taken

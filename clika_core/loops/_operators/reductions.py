@@ -1,0 +1,113 @@
+"""Reductions, softmax and normalisations."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from clika_core._shapes import dims
+from clika_core._shapes.dims import Dim
+from clika_core.loops._builder import Builder
+from clika_core.loops._operators.registry import lowering, unless_float, unless_number
+from clika_core.loops._tensor import Tensor, apply, equal, exp, is_nan, log, sqrt, where
+
+Axes = Sequence[int]
+
+
+def mean(x: Tensor, axes: Axes) -> Tensor:
+    return x.reduce("sum", axes) / dims.product(x.shape[axis] for axis in axes)
+
+
+@lowering("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", family="reduce", declines=unless_number)
+def reduce(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:
+    return x.reduce(b.node.op_type.removeprefix("Reduce").lower(), axes).reshape(b.shape)
+
+
+@lowering("GlobalMaxPool", family="reduce", declines=unless_number)
+def global_max_pool(b: Builder, x: Tensor, *, axes: Axes) -> Tensor:
+    return x.reduce("max", axes)
+
+
+@lowering("ReduceMean", "GlobalAveragePool", family="reduce", declines=unless_float)
+def reduce_mean(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:
+    return mean(x, axes).reshape(b.shape)
+
+
+@lowering("ReduceL1", "ReduceSumSquare", family="reduce", declines=unless_number)
+@lowering("ReduceL2", "ReduceLogSum", family="reduce", declines=unless_float)
+def reduce_mapped(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:
+    name = b.node.op_type
+    total = (abs(x) if name == "ReduceL1" else x if name == "ReduceLogSum" else x * x).reduce("sum", axes)
+    return (sqrt(total) if name == "ReduceL2" else log(total) if name == "ReduceLogSum" else total).reshape(b.shape)
+
+
+@lowering("ReduceLogSumExp", family="reduce", declines=unless_float)
+def reduce_log_sum_exp(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:
+    peak = x.reduce("max", axes)
+    shift = where(abs(peak) < np.inf, peak, 0)
+    return (log(exp(x - shift).reduce("sum", axes)) + shift).reshape(b.shape)
+
+
+@lowering("ArgMax", "ArgMin", family="reduce", declines=unless_number)
+def arg_extreme(b: Builder, x: Tensor, *, axis: int, last: bool) -> Tensor:
+    hit = equal(x, x.reduce(b.node.op_type[3:].lower(), [axis])) | is_nan(x)
+    positions = where(hit, b.positions(x.shape, axis), 0 if last else x.shape[axis] - 1)
+    return positions.reduce("max" if last else "min", [axis]).reshape(b.shape)
+
+
+@lowering("Softmax", family="reduce", declines=unless_float)
+def softmax(b: Builder, x: Tensor, *, axes: Axes) -> Tensor:
+    x = b.for_reduction(x, axes)
+    powers = exp(x - x.reduce("max", axes))
+    return powers / powers.reduce("sum", axes)
+
+
+@lowering("LogSoftmax", family="reduce", declines=unless_float)
+def log_softmax(b: Builder, x: Tensor, *, axes: Axes) -> Tensor:
+    x = b.for_reduction(x, axes)
+    shifted = x - x.reduce("max", axes)
+    # The peak's own 1 stays out of the sum, where it would swallow the terms that decide a result near zero.
+    is_peak = equal(shifted, 0)
+    others = where(is_peak, 0, exp(shifted)).reduce("sum", axes) + (is_peak.cast(x.dtype).reduce("sum", axes) - 1)
+    return shifted - apply("log1p", others)
+
+
+@lowering("LpNormalization", family="reduce", declines=unless_float)
+def lp_normalization(b: Builder, x: Tensor, *, axes: Axes, p: int) -> Tensor:
+    norm = abs(x).reduce("sum", axes) if p == 1 else sqrt((x * x).reduce("sum", axes))
+    return where(equal(norm, 0), 0, x / norm)
+
+
+def standardized(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Also gives the mean and the inverse deviation. The variance is taken of the centred values, for accuracy."""
+    x = x.builder.for_reduction(x, axes)
+    centre = mean(x, axes)
+    centred = x - centre
+    inverse = 1 / sqrt(mean(centred * centred, axes) + epsilon)
+    return centred * inverse, centre, inverse
+
+
+@lowering("LayerNormalization", family="reduce", declines=unless_float)
+def layer_normalization(
+    b: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axes: Axes, epsilon: float
+) -> tuple[Tensor, ...]:
+    y, centre, inverse = standardized(x, axes, epsilon)
+    return y * scale if bias is None else y * scale + bias, centre, inverse
+
+
+@lowering("RMSNormalization", "SimplifiedLayerNormalization", family="reduce", declines=unless_float)
+def rms_normalization(b: Builder, x: Tensor, scale: Tensor, *, axes: Axes, epsilon: float) -> Tensor:
+    return x * (1 / sqrt(mean(x * x, axes) + epsilon)) * scale
+
+
+@lowering("InstanceNormalization", "GroupNormalization", family="reduce", declines=unless_float)
+def group_normalization(b: Builder, x: Tensor, scale: Tensor, bias: Tensor, *, groups: Dim, epsilon: float) -> Tensor:
+    grouped = b.store(x).reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    _, centre, inverse = standardized(grouped, range(2, grouped.rank), epsilon)
+    centre, inverse = b.store_together(centre, inverse)
+    return ((grouped - centre) * inverse).reshape(x.shape) * scale.along(1, x.rank) + bias.along(1, x.rank)
+
+
+@lowering("BatchNormalization", declines=unless_float)
+def batch_normalization(b: Builder, x: Tensor, *statistics: Tensor, epsilon: float) -> Tensor:
+    scale, bias, centre, variance = (statistic.cast(x.dtype).along(1, x.rank) for statistic in statistics)
+    return (x - centre) * b.store(scale / sqrt(variance + epsilon)) + bias
