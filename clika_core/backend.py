@@ -1,5 +1,6 @@
 """What a backend is written with. See docs/writing-a-backend.md."""
 
+from clika_core._cache import DiskCache
 from clika_core._errors import invalid, unsupported
 from clika_core._limits import MAX_RANK, MAX_TENSOR_BYTES
 from clika_core._nodes import Node, Value
@@ -17,6 +18,7 @@ __all__ = [
     "Array",
     "Backend",
     "Device",
+    "DiskCache",
     "Kernel",
     "KernelSet",
     "Node",
