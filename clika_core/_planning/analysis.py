@@ -19,5 +19,5 @@ def analyze(model: ir.Model) -> dict[ir.Value, Value]:
     try:
         trace = Tracer(Context(sound=True), {}).trace(graph, [spec_of(value) for value in model.graph.inputs])
     except ClikaError:
-        return {source: value for source, value in scope.values.items()}
+        return dict(scope.values)
     return {source: trace.values.get(value, value) for source, value in scope.values.items()}

@@ -51,9 +51,10 @@ class Assigner:
         second = self._on(self.host, node)
         return second if second.worker is None else attrs.evolve(second, reason=first.reason)
 
-    def expansion(self, origin: Node, node: Node) -> FlatGraph | None:
-        """The function body of a node that the device cannot compute as it is."""
-        if not schemas.has_function_body(node) or self._on(self.device, node).worker is not None:
+    def expansion(self, origin: Node, node: Node, *, to_stay_on_device: bool = True) -> FlatGraph | None:
+        """The function body of a node that the device, or else the CPU too, cannot compute as it is."""
+        places = (self.device,) if to_stay_on_device else (self.device, self.host)
+        if not schemas.has_function_body(node) or any(self._on(place, node).worker for place in places):
             return None
         key = (origin, *(value and (value.dtype, value.shape) for value in node.inputs))
         if key not in self._bodies:
@@ -62,7 +63,12 @@ class Assigner:
 
     def never_runs(self, node: Node) -> str | None:
         """Why nobody would take the node whatever its inputs turn out to be, if that is so."""
-        places = (self.device, self.host) if self._fallback else (self.device,)
+        return self._refusal_by_all(node, (self.device, self.host) if self._fallback else (self.device,))
+
+    def always_falls_back(self, node: Node) -> bool:
+        return self._fallback and self._refusal_by_all(node, (self.device,)) is not None
+
+    def _refusal_by_all(self, node: Node, places: tuple[Device, ...]) -> str | None:
         kernels = [kernel for place in places for kernel in self._kernels[place].get(node.operator, ())]
         reasons = [kernel.refusal(node) for kernel in kernels]
         may_compile = node.operator in all_rules() and self.device != self.host and self._compilers[self.device]
@@ -84,7 +90,7 @@ class Assigner:
 
     def _on(self, device: Device, node: Node) -> Assignment:
         workers: list[Kernel | PartitionCompiler] = [*self._kernels[device].get(node.operator, ())]
-        reasons = []
+        reasons: list[str] = []
         for worker in sorted(workers + self._compilers[device], key=lambda worker: -worker.priority):
             if isinstance(worker, Kernel):
                 reason = worker.refusal(node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -96,3 +96,10 @@ class Scope:
 
 def subgraphs(node: Node) -> dict[str, FlatGraph]:
     return {name: value for name, value in node.attributes.items() if isinstance(value, FlatGraph)}
+
+
+def nodes_in_bodies(graph: FlatGraph) -> Iterator[Node]:
+    """The nodes of its subgraphs, at any depth."""
+    for body in (body for node in graph.nodes for body in subgraphs(node).values()):
+        yield from body.nodes
+        yield from nodes_in_bodies(body)

@@ -43,8 +43,9 @@ def dependencies(trace: Trace) -> dict[Node, set[Node]]:
 
 
 def schedule(needs: dict[Node, set[Node]], group_of: Callable[[Node], Hashable]) -> list[Node]:
-    """The highest rank first; within a rank, the group that ran last, then graph order."""
+    """The highest rank first, then graph order. If nothing is ranked, a group goes on for as long as it can."""
     nodes = list(needs)
+    is_ranked = any(node.rank for node in nodes)
     waiting = {node: len(before) for node, before in needs.items()}
     users: dict[Node, list[int]] = {node: [] for node in nodes}
     ready: dict[Hashable, list[tuple[int, int]]] = {}
@@ -62,8 +63,8 @@ def schedule(needs: dict[Node, set[Node]], group_of: Callable[[Node], Hashable])
     while len(order) < len(nodes):
         candidates = ((queue[0][0], group != current, queue[0][1]) for group, queue in ready.items() if queue)
         node = nodes[min(candidates)[2]]
-        current = group_of(node)
-        heapq.heappop(ready[current])
+        heapq.heappop(ready[group_of(node)])
+        current = None if is_ranked else group_of(node)
         order.append(node)
         for position in users[node]:
             waiting[nodes[position]] -= 1

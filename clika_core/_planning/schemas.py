@@ -74,7 +74,9 @@ def function_body(node: Node) -> FlatGraph | None:
 
 def has_function_body(node: Node) -> bool:
     schema: Any = _schema(node.op_type, node.domain)
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+    if schema is None or node.operator == "Bernoulli":  # ONNX's body for it gives 1 with probability 1 - p.
+        return False
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _serialized_body(schema: Any, proto: onnx.NodeProto, node: Node) -> bytes | None:
@@ -99,8 +101,8 @@ def _node_proto(node: Node, schema: onnx.defs.OpSchema) -> onnx.NodeProto:
     )
     for name, value in node.attributes.items():
         given = onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        kind: Any = int(schema.attributes[name].type)
-        proto.attribute.append(onnx.helper.make_attribute(name, given, attr_type=kind))
+        kind: Any = schema.attributes[name].type
+        proto.attribute.append(onnx.helper.make_attribute(name, given, attr_type=kind.value))
     return proto
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -54,6 +55,8 @@ class Trace:
     stages: dict[Node | None, list[Binding]]
     context: Context
     values: dict[Value, Value]
+    #: The indices of the graph's nodes that were replaced by a function body.
+    expanded: set[int]
 
 
 class Tracer:
@@ -68,14 +71,21 @@ class Tracer:
         types_only: bool = False,
     ) -> None:
         self._context, self._hints, self._expand, self._types_only = context, hints, expand, types_only
-        context.read = self._read
 
     def trace(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> Trace:
+        self._context.read = self._read
+        try:
+            return self._trace(graph, specs)
+        finally:
+            del self._context.read  # The cycle would keep the weights of a closed graph until a full collection.
+
+    def _trace(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> Trace:
         for _ in range(3):
             self._context.begin_pass()
             self._nodes: list[Node] = []
             self._stages: dict[Node | None, list[Binding]] = {None: []}
             self._origins: dict[Value, Value] = {}
+            self._expanded: set[int] = set()
             inputs = self._inputs(graph, specs)
             known = len(self._context.replacements)
             values = self._walk(graph, inputs, None, 0)
@@ -84,22 +94,24 @@ class Tracer:
         for value in self._origins:
             self._simplify(value)
         outputs = [values.get(output, output) for output in graph.outputs]
-        return Trace(inputs, outputs, self._nodes, self._stages, self._context, values)
+        return Trace(inputs, outputs, self._nodes, self._stages, self._context, values, self._expanded)
 
     def _inputs(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> list[Value]:
         inputs, named = [], dict[str, Dim]()
         for origin, spec in zip(graph.inputs, specs, strict=True):
             inputs.append(value := self._new(origin))
             if spec is None or spec.kind == "tensor":
-                sizes = None if spec is None or spec.dims is None else [None if d < 0 else d for d in spec.dims]
-                self._bind(value, (spec and spec.dtype, None if sizes is None else tuple(sizes)), None)
+                self._bind(value, _claim_of(spec), None)
             for name, dim in zip(spec.dim_names if spec else (), value.shape or (), strict=False):
                 if name and isinstance(dim, Sym):
                     self._context.try_equal(dim, named.setdefault(name, dim))
         return inputs
 
-    def _walk(self, graph: FlatGraph, inputs: Sequence[Value | None], parent: Node | None, depth: int) -> dict:
-        values: dict[Value, Value | None] = dict(zip(graph.inputs, inputs, strict=False))
+    def _walk(
+        self, graph: FlatGraph, inputs: Sequence[Value | None], parent: Node | None, depth: int
+    ) -> dict[Value, Value]:
+        # An omitted input of a function body maps to None, and so does None itself.
+        values: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=False))
         for origin in graph.nodes:
             source = parent or origin
             node = attrs.evolve(
@@ -125,6 +137,7 @@ class Tracer:
         if self._fold(node, inferred):
             return node.outputs
         if depth < MAX_NESTING and (body := self._expand(origin, node)):
+            self._expanded.add(node.index)
             return self._inline(body, node.inputs, node, depth)
         self._nodes.append(node)
         if not inferred:
@@ -236,6 +249,12 @@ class Tracer:
         self._nodes.append(reader := Node(READ, [value], [], domain="clika", name=value.name))
         self._stages[reader] = [Binding(value, origin, elements=tuple(symbol.text for symbol in symbols))]
         value.content = contents.as_content(symbols, shape)
+
+
+def _claim_of(spec: TensorSpec | None) -> schemas.Claim:
+    if spec is None:
+        return None, None
+    return spec.dtype, None if spec.dims is None else tuple(None if size < 0 else size for size in spec.dims)
 
 
 def sizes_in(value: Value) -> list[Dim]:

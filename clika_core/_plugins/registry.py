@@ -17,6 +17,14 @@ from clika_core._plugins.kernels import Kernel, WeightPacker
 from clika_core._plugins.partitions import PartitionCompiler
 from clika_core._plugins.placement import Backend, Device, Stream
 
+_OFFERS: dict[str, type] = {
+    "clika_backends": Backend,
+    "clika_kernels": Kernel,
+    "clika_weight_packers": WeightPacker,
+    "clika_partition_compilers": PartitionCompiler,
+    "clika_transforms": Transform,
+}
+
 
 class Registry:
     """A set of plugins. One that fails is reported in `failures`, and the rest keep working."""
@@ -53,9 +61,12 @@ class Registry:
         self._forget()
 
     def unregister(self, plugin: object) -> None:
+        if not self._manager.is_registered(plugin):
+            raise ClikaError(Status.NOT_FOUND, f"plugin {plugin!r} is not registered")
+        self.failures.pop(self._manager.get_name(plugin) or "", None)
         self._manager.unregister(plugin)
-        self._devices.clear()
         self._forget()
+        self._devices = {backend: found for backend, found in self._devices.items() if backend in self.backends()}
 
     def backends(self) -> dict[str, Backend]:
         return {backend.name: backend for backend in self._gather("clika_backends")}
@@ -100,8 +111,9 @@ class Registry:
 
     def survey(self) -> tuple[list[Device], dict[str, str]]:
         """The usable devices, and why each other backend or plugin has none."""
-        usable, reasons = [], dict(self.failures)
-        for backend in self.backends():
+        usable: list[Device] = []
+        backends, reasons = self.backends(), dict(self.failures)
+        for backend in backends:
             try:
                 usable += self.devices(backend)
             except ClikaError as error:
@@ -139,7 +151,8 @@ class Registry:
             # One implementation at a time, so that a plugin which raises costs only its own share.
             for implementation in reversed(getattr(self._manager.hook, hook).get_hookimpls()):
                 try:
-                    found += list(implementation.function(*map(arguments.get, implementation.argnames)) or ())
+                    offered = implementation.function(*map(arguments.get, implementation.argnames))
+                    found += _checked(hook, list(offered or ()))
                 except Exception as error:
                     self._report(implementation.plugin_name, error)
             self._gathered[key] = found
@@ -152,6 +165,13 @@ class Registry:
     def _report(self, name: str, error: Exception) -> None:
         self.failures[name] = f"{type(error).__name__}: {error}"
         warnings.warn(f"clika plugin {name!r} failed: {self.failures[name]}", RuntimeWarning, stacklevel=2)
+
+
+def _checked(hook: str, offered: list[Any]) -> list[Any]:
+    for item in offered:
+        if not isinstance(item, expected := _OFFERS[hook]):
+            raise TypeError(f"{hook} must give {expected.__name__} objects, found {type(item).__name__}")
+    return offered
 
 
 @functools.cache

@@ -74,9 +74,8 @@ class Assembly:
         checked = [positions[binding.value] for binding in trace.stages[None]]
         devices = (self._assignments[node].device for node in self._order if node in self._assignments)
         partitions = sum(1 for _ in itertools.groupby(devices))
-        return Plan(
-            self._slots, self._steps, outputs, checkpoints[None], checked, self._placements, self._transfers, partitions
-        )
+        report = self._placements, self._transfers, partitions, self.fallbacks
+        return Plan(self._slots, self._steps, outputs, checkpoints[None], checked, *report)
 
     def _group(self, node: Node) -> Hashable:
         assignment = self._assignments.get(node, Assignment(self._host, None))

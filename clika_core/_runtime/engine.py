@@ -14,6 +14,7 @@ import onnx_ir as ir
 from numpy import ndarray
 
 from clika_core._errors import invalid
+from clika_core._nodes import Node
 from clika_core._planning.assignment import Assigner
 from clika_core._planning.flat import Scope
 from clika_core._plugins.partitions import StepTime
@@ -50,8 +51,7 @@ class Engine:
         self.local = threading.local()
         self.after_fork()
         forking.watch(self)
-        self.rank(ranks)
-        if fallbacks := sorted({node.operator for node in self._session.fallbacks}):
+        if fallbacks := sorted({node.operator for node in self.rank(ranks)}):
             warnings.warn(f"{device} lacks {', '.join(fallbacks)}: these run on the CPU", RuntimeWarning, stacklevel=4)
 
     def after_fork(self) -> None:
@@ -66,14 +66,16 @@ class Engine:
         forking.watch(twin)
         return twin
 
-    def rank(self, ranks: Mapping[int, int]) -> None:
+    def rank(self, ranks: Mapping[int, int]) -> list[Node]:
+        """Plan anew, with these ranks. Returns the nodes that fall back to the CPU."""
         session = self._new_session(frozenset(), False, ranks)
         samples = self._workshop.options.sample_inputs
         with self.device.activate(self.stream):
             given = None if samples is None else self.interface.accept(samples, self.device)
-            session.prepare(None if given is None else [given[name] for name in self._names])
+            fallbacks = session.prepare(None if given is None else [given[name] for name in self._names])
         self._session, self.ranks = session, dict(ranks)
         self._variants: dict[tuple[frozenset[str], bool], Session] = {}
+        return fallbacks
 
     def run(self, inputs: Any, bound: Any, options: ExecutionOptions | None) -> list[Any]:
         if self._plain and bound is None and options is None:
@@ -93,7 +95,10 @@ class Engine:
         stays = any(map(tensors.is_on_device, given))
         place = functools.partial(tensors.to_device if stays else tensors.to_host, device=self.device)
         if bound is not None:
-            bound = tensors.BoundOutputs(self.interface.buffers(bound), self.interface.output_names, given, self.device)
+            # An input that had to be converted is a copy, and the caller's own array must not be written either.
+            originals = inputs.values() if isinstance(inputs, Mapping) else inputs
+            read = given + [x for x in originals if isinstance(x, ndarray) and not x.dtype.isnative]
+            bound = tensors.BoundOutputs(self.interface.buffers(bound), self.interface.output_names, read, self.device)
         overridden = frozenset(self.interface.defaulted.intersection(named))
         if options is None:
             results = self._variant(overridden, False).run(given, None)
@@ -106,11 +111,11 @@ class Engine:
             raise invalid(f"options must be ExecutionOptions, found {type(options).__name__}")
         session = self._variant(overridden, bool(options.dump_minmax))
         times: list[StepTime] | None = [] if options.profile or options.trace else None
-        self.local.options = options
+        outer, self.local.options = getattr(self.local, "options", None), options
         try:
             results = session.run(list(named.values()), times)
         finally:
-            del self.local.options
+            self.local.options = outer
         if options.profile:
             self.local.profile = records.profile_of(times or ())
         if options.trace:

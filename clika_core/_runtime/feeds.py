@@ -18,7 +18,7 @@ class Interface:
 
     def __init__(self, graph: ir.Graph) -> None:
         self.declared = {spec.name: spec for spec in map(spec_of, graph.inputs)}
-        self.defaulted = {value.name for value in graph.inputs if value.const_value is not None}
+        self.defaulted = {value.name or "" for value in graph.inputs if value.const_value is not None}
         self.inputs = [spec for name, spec in self.declared.items() if name not in self.defaulted]
         self.outputs = [spec_of(value) for value in graph.outputs]
         self.input_names = [spec.name for spec in self.inputs]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._files.writing import dump_model, restore_model
+from clika_core._model.copying import copy_model
 from clika_core._optimizer.driver import optimize
 from clika_core._optimizer.options import OptimizeOptions
 from clika_core._optimizer.report import OptimizeReport
@@ -113,7 +114,7 @@ class ModelGraph:
             contents, old = self._held(), self._engine
             device, stream = installed().resolve(where)
             if old is not None and device == old.device:
-                device.synchronize(old.stream)
+                device.synchronize(old.stream)  # The next run may read what the last one left on the old stream.
                 self._engine = old.on_stream(stream)
             elif old is not None:
                 self._engine = _build(contents, device, stream, old.ranks)
@@ -132,15 +133,19 @@ class ModelGraph:
 
     def run(self, inputs: Any, bound_outputs: Any = None, *, options: ExecutionOptions | None = None) -> list[Any]:
         """Compute the outputs from a list or dict of inputs, into the given buffers where there are some."""
-        engine = self._engine or self._finalized()
-        running = engine.running
-        running.append(None)
-        try:
-            return engine.run(inputs, bound_outputs, options)
-        except MemoryError as error:
-            raise _out_of_memory(engine.device, error) from error
-        finally:
-            running.pop()
+        while True:
+            engine = self._engine or self._finalized()
+            running = engine.running
+            running.append(None)
+            try:
+                if engine is self._engine:  # Else `to` or `close` came between, and may not have seen this call.
+                    return engine.run(inputs, bound_outputs, options)
+            except ClikaError:
+                raise
+            except Exception as error:
+                raise _failure("running", engine.device, error) from error
+            finally:
+                running.pop()
 
     def placement_report(self) -> PlacementReport:
         return self._finalized().placement_report()
@@ -197,7 +202,7 @@ class ModelGraph:
         if state.get("format") != PICKLE_FORMAT:
             found = state.get("format")
             raise invalid(f"this ModelGraph was pickled in format {found}, and this clika reads {PICKLE_FORMAT}")
-        self.__init__(restore_model(state["model"], state["weights"]), CompileOptions(**state["options"]))  # type: ignore[misc]
+        ModelGraph.__init__(self, restore_model(state["model"], state["weights"]), CompileOptions(**state["options"]))
         known = {transform.name: transform for transform in installed().transforms()}
         self.transforms = [known.get(t, t) for t in state["transforms"] if not isinstance(t, str) or t in known]
         contents = self.to(state["device"])._held()
@@ -225,29 +230,31 @@ def _build(contents: _Contents, device: Device, stream: Stream | None, ranks: di
         return Engine(contents.model, contents.options, device, stream, ranks)
     except ClikaError:
         raise
-    except MemoryError as error:
-        raise _out_of_memory(device, error) from error
     except Exception as error:
-        raise ClikaError(Status.INTERNAL, f"finalizing for {device} failed: {type(error).__name__}: {error}") from error
+        raise _failure("finalizing", device, error) from error
 
 
-def _out_of_memory(device: Device, error: MemoryError) -> ClikaError:
-    return ClikaError(Status.RESOURCE_EXHAUSTED, f"out of memory on {device}: {error}")
+def _failure(action: str, device: Device, error: Exception) -> ClikaError:
+    if isinstance(error, MemoryError):
+        return ClikaError(Status.RESOURCE_EXHAUSTED, f"out of memory on {device}: {error}")
+    return ClikaError(Status.INTERNAL, f"{action} on {device} failed: {type(error).__name__}: {error}")
 
 
 def _wait_for(engine: Engine | None) -> None:
-    # Polling keeps locks off the path of a run.
-    while engine is not None and engine.running:
-        time.sleep(0.001)
+    """Until its calls have returned, and the device has done the work that they queued."""
+    if engine is not None:
+        while engine.running:  # Polling keeps locks off the path of a run.
+            time.sleep(0.001)
+        engine.device.synchronize(engine.stream)
 
 
 def _specialized(contents: _Contents) -> ir.Model:
     """A clone whose inputs have the shapes of the samples."""
     if contents.options.sample_inputs is None:
         raise ClikaError(Status.FAILED_PRECONDITION, "specialize needs CompileOptions.sample_inputs")
-    model = contents.model.clone()
+    model = copy_model(contents.model)
     samples = Interface(model.graph).accept(contents.options.sample_inputs, contents.device)
     for value in model.graph.inputs:
-        if hasattr(sample := samples.get(value.name or ""), "shape"):
-            value.shape = ir.Shape(sample.shape)
+        if (shape := getattr(samples.get(value.name or ""), "shape", None)) is not None:
+            value.shape = ir.Shape(shape)
     return model

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from clika_core._nodes import Value
+from clika_core._nodes import Node, Value
 from clika_core._plugins.partitions import StepTime
 from clika_core._runtime.reports import NodePlacement, Transfer
 from clika_core._runtime.steps import Checkpoint, Miss, ProgramCall, Run, Step
@@ -28,6 +28,7 @@ class Plan:
     placements: dict[int, NodePlacement]
     transfers: list[Transfer]
     partitions: int
+    fallbacks: list[Node]
     #: For a plan that would be better had it seen more of a run: the values that it has seen.
     provisional: Collection[Value] | None = None
 
@@ -37,8 +38,8 @@ class Plan:
 
     def runner(self, count: int) -> Runner:
         """The shortest way to run it on `count` inputs: a program that is the whole plan is called directly."""
-        if len(self.steps) == 1 and isinstance(call := (step := self.steps[0]).compute, ProgramCall):
-            if list(step.reads) == list(range(count)) and list(step.writes) == self.outputs:
+        match self.steps:
+            case [Step(ProgramCall() as call, reads, writes)] if (reads, writes) == ([*range(count)], self.outputs):
                 return call.program
         return self.run
 

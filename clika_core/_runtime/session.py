@@ -12,7 +12,7 @@ import numpy as np
 
 from clika_core._errors import ClikaError, invalid
 from clika_core._nodes import Node, Value
-from clika_core._planning.flat import FlatGraph, subgraphs
+from clika_core._planning.flat import FlatGraph, nodes_in_bodies
 from clika_core._planning.tracing import Sighting, Tracer
 from clika_core._plugins.partitions import StepTime
 from clika_core._runtime import forking, tensors
@@ -47,7 +47,6 @@ class Session:
         self._bodies: dict[FlatGraph, Session] = {}
         #: By the inputs' shapes and types.
         self.routes: dict[tuple[Any, ...], Route] = {}
-        self.fallbacks: list[Node] = []
         self.after_fork()
         forking.watch(self)
 
@@ -59,14 +58,16 @@ class Session:
         """The plan that served last."""
         return self._plans[0] if self._plans else self._general_plan()
 
-    def prepare(self, samples: Sequence[Any] | None) -> None:
-        """Plan ahead of any run, and refuse what can never run."""
-        if problems := self._problems_in_bodies(self.graph):
-            raise self._workshop.assigner.refusal(self._assemble({}, general=True).problems + problems)
+    def prepare(self, samples: Sequence[Any] | None) -> list[Node]:
+        """Plan ahead of any run, and refuse what can never run. Returns the nodes that fall back to the CPU."""
+        assigner, inner = self._workshop.assigner, list(nodes_in_bodies(self.graph))
+        if problems := [(node, why) for node in inner if (why := assigner.never_runs(node))]:
+            raise assigner.refusal(self._assemble({}, general=True).problems + problems)
+        fallbacks = [node for node in inner if assigner.always_falls_back(node)]
         with contextlib.suppress(_NeedsInputs):
-            if self._new_plan({} if samples is None else self._sight(samples)) is None:
-                self.fallbacks = self._assemble({}, general=True).fallbacks if not self.device.is_host else []
-                self._general_plan()
+            plan = self._new_plan({} if samples is None else self._sight(samples)) or self._general_plan()
+            fallbacks += plan.fallbacks
+        return fallbacks
 
     def run(self, inputs: Sequence[Any], times: list[StepTime] | None, route: Route | None = None) -> list[Any]:
         route = route or self.routes.get(signature(inputs))
@@ -105,7 +106,8 @@ class Session:
     def _serve(
         self, plan: Plan, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None
     ) -> list[Any]:
-        runner, recorded = plan.runner(len(inputs)), None if times is None else []
+        runner = plan.runner(len(inputs))
+        recorded: list[StepTime] | None = None if times is None else []  # An attempt that misses leaves no record.
         outputs = runner(inputs, sizes, recorded)
         if times is not None:
             times += recorded or ()
@@ -143,7 +145,6 @@ class Session:
             self._plans = [self._general_plan()] * MAX_PLANS
             return self._plans[0]
         plan.provisional = set(hints) if context.wants_hints else None
-        self.fallbacks = assembly.fallbacks
         self._plans.insert(0, plan)
         return plan
 
@@ -159,15 +160,19 @@ class Session:
     def _assemble(
         self, hints: Mapping[Value, Sighting], *, general: bool = False, context: Context | None = None
     ) -> Assembly:
-        tracer = Tracer(context or Context(), hints, self._workshop.assigner.expansion, types_only=general)
-        return Assembly(tracer.trace(self.graph, self._specs), self._workshop, self._body_binder)
+        """A function body that the device cannot take in full is no gain: its node falls back, or is refused, whole."""
+        whole: set[int] = set()
 
-    def _problems_in_bodies(self, graph: FlatGraph) -> list[tuple[Node, str]]:
-        problems = []
-        for body in (body for node in graph.nodes for body in subgraphs(node).values()):
-            problems += [(node, why) for node in body.nodes if (why := self._workshop.assigner.never_runs(node))]
-            problems += self._problems_in_bodies(body)
-        return problems
+        def expand(origin: Node, node: Node) -> FlatGraph | None:
+            return self._workshop.assigner.expansion(origin, node, to_stay_on_device=node.index not in whole)
+
+        while True:
+            trace = Tracer(context or Context(), hints, expand, types_only=general).trace(self.graph, self._specs)
+            assembly = Assembly(trace, self._workshop, self._body_binder)
+            stranded = {node.index for node in (*assembly.fallbacks, *dict(assembly.problems))} & trace.expanded
+            if stranded <= whole:
+                return assembly
+            whole |= stranded
 
     def _body_binder(self, body: FlatGraph) -> BodyBinder:
         if body not in self._bodies:

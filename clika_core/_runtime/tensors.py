@@ -135,6 +135,15 @@ def copy_of(value: Any, device: Device) -> Any:
     return _each(copy, value)
 
 
+def _overlaps_itself(array: Array) -> bool:
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span and array.size:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
 class BoundOutputs:
     """The caller's buffers for some outputs, checked before the run so that a refusal writes nothing."""
 
@@ -176,7 +185,7 @@ class BoundOutputs:
         if isinstance(buffer, np.ndarray):
             if not buffer.flags.writeable:
                 raise invalid(f"{what} is read-only")
-            if any(size > 1 and stride == 0 for size, stride in zip(buffer.shape, buffer.strides, strict=True)):
+            if _overlaps_itself(buffer):
                 raise invalid(f"{what} overlaps itself")
         return buffer
 

@@ -1,0 +1,199 @@
+"""Finding plugins, surviving broken ones, and what their kernels, packers, compilers and transforms get to do."""
+
+import importlib.metadata
+import types
+
+import attrs
+import numpy as np
+import pytest
+from support.fake_device import FakeTensor, Plugin, fake_device, on_device, registered
+from support.runtime import W, affine, auditing, equal, floats, model, refused, serves_affine
+
+import clika_core as clika
+from clika_core._plugins.registry import Registry
+from clika_core._runtime.session import PlanningWarning
+from clika_core.backend import HOOK_VERSION, Kernel, PartitionCompiler, WeightPacker, register_plugin, unregister_plugin
+from clika_core.transform import Transform
+
+X = floats(2, 3)
+CHAIN = "(float[N,3] x) => (float[N,3] y) { a = Abs(x) b = Add(a, w) c = Neg(b) d = Mul(c, w) y = Sub(d, a) }"
+GOOD = """
+import clika_core as clika
+from clika_core.backend import Kernel
+
+@clika.hookimpl
+def clika_kernels(backend):
+    return [Kernel("Mine", abs, domain="my")]
+"""
+
+
+def test_the_built_in_plugins_are_entry_points_like_any_other():
+    assert {"clika_cpu", "clika_transforms"} <= {
+        entry.value for entry in importlib.metadata.entry_points(group="clika")
+    }
+    assert (Registry().backends(), Registry().transforms(), Registry().kernels("cpu")) == ({}, [], {})
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import a_library_that_is_missing", "a_library_that_is_missing"),
+        (GOOD + "CLIKA_HOOK_VERSION = 99", f"version 99 of the hook API, and this clika has {HOOK_VERSION}"),
+        (GOOD.replace("clika_kernels", "clika_kernel"), "unknown hook 'clika_kernel'"),
+        (GOOD.replace("(backend)", "(device)"), "device"),
+    ],
+    ids=["missing", "version", "misspelt", "argument"],
+)
+def test_an_installed_plugin_that_cannot_load_is_reported_and_the_rest_work(tmp_path, monkeypatch, source, cause):
+    bad, good = f"bad_{tmp_path.name}", f"good_{tmp_path.name}"
+    (tmp_path / f"{bad}.py").write_text(source)
+    (tmp_path / f"{good}.py").write_text(GOOD)
+    (tmp_path / "other-1.dist-info").mkdir()
+    (tmp_path / "other-1.dist-info/METADATA").write_text("Name: other\nVersion: 1\n")
+    (tmp_path / "other-1.dist-info/entry_points.txt").write_text(f"[clika]\nbad = {bad}\ngood = {good}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    registry = Registry()
+    with pytest.warns(RuntimeWarning, match="plugin 'bad' failed"):
+        registry.load_entry_points()
+    assert len(registry.kernels("cpu")["my.Mine"]) == 1
+    assert registry.resolve("cpu")[0] == "cpu"
+    assert cause in registry.survey()[1]["bad"]
+    with refused("UNAVAILABLE", cause):
+        registry.resolve("bad:0")
+
+
+def test_registering_a_plugin_for_another_hook_version_is_refused():
+    with refused("FAILED_PRECONDITION", "'old'", "version 0", f"has {HOOK_VERSION}"):
+        register_plugin(types.SimpleNamespace(CLIKA_HOOK_VERSION=0), "old")
+
+
+def test_a_plugin_with_a_misspelt_hook_is_refused_whole():
+    class Misspelt(Plugin):
+        @clika.hookimpl
+        def clika_transform(self):
+            return []
+
+    plugin = Misspelt("cpu", kernels=[Kernel("Add", np.subtract, priority=99)])
+    with refused("INVALID_ARGUMENT", "clika_transform"):
+        register_plugin(plugin)
+    serves_affine(clika.load(affine()))
+    with refused("NOT_FOUND", "not registered"):
+        unregister_plugin(plugin)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "cause"), [(7, "not iterable"), ([np.add], "must give Kernel objects, found ufunc")]
+)
+def test_a_hook_that_fails_costs_only_its_own_share(kernels, cause):
+    with registered(Plugin("cpu", kernels=kernels), "faulty"), pytest.warns(RuntimeWarning, match=f"'faulty'.*{cause}"):
+        serves_affine(clika.load(affine()))
+
+
+def test_hooks_never_fire_in_a_run():
+    source = model("(float[] x) => (float[] y) { folded = Neg(w) y = Mul(x, folded) }", w=W)
+    with registered(Plugin("cpu")) as plugin, auditing():
+        graph = clika.load(source, optimize=False)
+        calls = plugin.calls
+        for x in (X, X[0], X[None]):
+            equal(graph.run([x]), [x * -W])
+        assert plugin.calls == calls > 0
+
+
+def constant_kernel(value, **fields):
+    return Kernel("Mine", lambda x: np.full_like(x, value), domain="my", **fields)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_kernel_of_highest_priority_that_does_not_decline_wins(order):
+    kernels = [
+        constant_kernel(1),
+        constant_kernel(2, priority=2),
+        constant_kernel(3, priority=3, declines=lambda _: "no"),
+    ]
+    low, middle, high = (Plugin("cpu", kernels=[kernel]) for kernel in kernels[::order])
+    with registered(low), registered(middle), registered(high):
+        graph = clika.load(model("(float[3] x) => (float[3] y) { y = my.Mine(x) }"))
+    equal(graph.run([W]), [np.full(3, 2, np.float32)])
+
+
+def test_attributes_arrive_as_keywords_and_an_unknown_one_is_refused():
+    def scale(x, *, by=1.0, num_outputs):
+        return (x * by,) * num_outputs
+
+    text = "(float[3] x) => (float[3] y, float[3] z) {{ y, z = my.Scale<{}=2.0>(x) }}"
+    with registered(Plugin("cpu", kernels=[Kernel("Scale", scale, domain="my")])):
+        equal(clika.load(model(text.format("by"))).run([W]), [2 * W, 2 * W])
+        with refused("UNIMPLEMENTED", "my.Scale", "unknown attribute times"):
+            clika.load(model(text.format("times")))
+
+
+def test_a_kernel_that_breaks_is_named_in_the_error():
+    def broken(x):
+        raise RuntimeError("oops")
+
+    with registered(Plugin("cpu", kernels=[Kernel("Neg", broken, priority=99)])):
+        graph = clika.load(model(CHAIN, w=W))
+    with refused("INTERNAL", "Neg node 'c'", "oops"):
+        graph.run([X])
+
+
+def test_a_third_party_kernel_splits_a_compiled_partition():
+    mine = Kernel("Neg", lambda x: 0 - x, priority=99, family="mine")
+    with auditing() as partitions, registered(Plugin("cpu", kernels=[mine])):
+        graph = clika.load(model(CHAIN, w=W))
+    assert [[node.name for node in partition.nodes] for partition in partitions] == [["a", "b"], ["d", "y"]]
+    assert [[value.name for value in partition.outputs] for partition in partitions] == [["a", "b"], ["y"]]
+    assert [node.kernel.partition(":")[0] for node in graph.placement_report()] == ["audit"] * 2 + ["mine"] + [
+        "audit"
+    ] * 2
+    equal(graph.run([X]), [-(np.abs(X) + W) * W - np.abs(X)])
+
+
+def test_compiled_code_is_never_given_a_shape_other_than_the_one_it_expects():
+    liar = Kernel("Neg", lambda x: -x[:1], priority=99)
+    with auditing(), registered(Plugin("cpu", kernels=[liar])):
+        graph = clika.load(model(CHAIN, w=W))
+    equal(graph.run([X]), [-(np.abs(X[:1]) + W) * W - np.abs(X)])
+
+
+def test_a_compiler_that_breaks_leaves_the_graph_to_plain_kernels_with_a_warning():
+    broken = PartitionCompiler("broken", lambda node, device: None, lambda partition: 1 / 0, priority=99)
+    with registered(Plugin("cpu", compilers=[broken])), pytest.warns(PlanningWarning, match="division by zero"):
+        graph = clika.load(affine())
+    serves_affine(graph)
+    serves_affine(graph, 5)
+
+
+def test_a_packer_runs_once_for_a_constant_and_in_each_run_for_any_other_input():
+    packed = []
+
+    def pack(array, device):
+        packed.append(array.copy())
+        return FakeTensor(device, -array)
+
+    kernel = on_device("Add", np.subtract, packed={1: "negated"})
+    source = model("(float[N,3] x) => (float[N,3] y) { a = Add(x, w) b = Add(a, w) y = Add(b, x) }", w=W)
+    with fake_device([kernel], packers=[WeightPacker("negated", pack)]) as device:
+        graph = clika.load(source, device)
+        equal(packed, [W])
+        for x in (X, floats(4, 3)):
+            equal(graph.run([x]), [2 * x + 2 * W])
+        equal(packed, [W, X, floats(4, 3)])
+    with fake_device([kernel]) as device, refused("NOT_FOUND", "packer 'negated'"):
+        clika.load(source, device)
+
+
+def test_host_inputs_of_a_device_kernel_arrive_as_numpy_arrays():
+    reshape = Kernel("Reshape", lambda x, shape: FakeTensor(x.device, x.memory.reshape(shape.tolist())))
+    source = model("(float[N,3] x, float[3,N] like) => (float[3,N] y) { shape = Shape(like) y = Reshape(x, shape) }")
+    with fake_device([attrs.evolve(reshape, host_inputs=(1,))]) as device:
+        equal(clika.load(source, device, cpu_fallback=False).run([X, X.T]), [X.reshape(3, 2)])
+    assert (device.count("upload"), device.count("download")) == (1, 1)
+
+
+def test_transforms_join_the_list_by_priority():
+    first, last = Transform("first", lambda model: False, 10**6), Transform("last", lambda model: False, -(10**6))
+    with registered(Plugin("cpu", transforms=[last, first])):
+        transforms = clika.OnnxModel.open(affine()).compile().transforms
+    assert (transforms[0], transforms[-1]) == (first, last)
+    assert first not in clika.OnnxModel.open(affine()).compile().transforms
