@@ -6,6 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from clika_core._cli.console import say
+from clika_core._errors import invalid
+from clika_core._files.reading import file_error
+
 MAX_SURPRISES_SHOWN = 40
 
 
@@ -36,8 +40,6 @@ def conformance(
     from rich.progress import MofNCompleteColumn, Progress
 
     from clika_core import conformance as kit
-    from clika_core._errors import invalid
-    from clika_core._files.reading import file_error
 
     writers = [
         (json, kit.Report.to_json),
@@ -65,9 +67,9 @@ def conformance(
         )
     surprises = report.surprises
     for result in surprises[:MAX_SURPRISES_SHOWN]:
-        print(f"{result.name}: {result.surprise}")
+        say(f"{result.name}: {result.surprise}")
     if surprises[MAX_SURPRISES_SHOWN:]:
-        print(f"... and {len(surprises) - MAX_SURPRISES_SHOWN} more, which --json lists")
+        say(f"... and {len(surprises) - MAX_SURPRISES_SHOWN} more, which --json lists")
     known = sum(1 for result in report.results if result.gap and not result.surprise)
     print(f"{report}\nknown gaps: {known}, surprises: {len(surprises)}")
     for path, render in writers:

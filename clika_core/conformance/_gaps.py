@@ -11,24 +11,28 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from clika_core._errors import invalid
 from clika_core._files.reading import file_error
+from clika_core.conformance._cases import Settings
 from clika_core.conformance._results import Gap, Outcome, Result
 
 #: A backend keeps its list under this name, beside the file that defines its Device.
 FILE_NAME = "known_gaps.toml"
-_KEYS = {"reason", "outcome", "cases", "except"}
+_KEYS = {"reason", "outcome", "cases", "except", "when"}
 
 
 class KnownGaps:
     """Of the entries that cover a case, the first counts."""
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None, settings: Settings) -> None:
         try:
             document = {} if path is None else tomllib.loads(Path(path).read_text(encoding="utf-8"))
             if unknown := document.keys() - {"gap"}:
                 raise ValueError(f"expected [[gap]] tables only, found {min(unknown)!r}")
-            self._entries = [_entry(table) for table in document.get("gap", ())]
+            entries = [(_entry(table), table.get("when", {})) for table in document.get("gap", ())]
+            self._entries = [entry for entry, when in entries if attrs.evolve(settings, **when) == settings]
         except OSError as error:
             raise file_error(f"cannot read the known gaps in {path}", error) from error
         except (ValueError, TypeError) as error:
@@ -65,7 +69,7 @@ def _quoted(text: str) -> str:
 
 def _entry(table: dict[str, Any]) -> tuple[Gap, re.Pattern[str], re.Pattern[str]]:
     if not isinstance(table, dict) or not {"reason", "cases"} <= table.keys() <= _KEYS or not table["reason"]:
-        raise ValueError(f"a gap has a reason and cases, and may have an outcome and except; found {table!r:.200}")
+        raise ValueError(f"a gap has a reason and cases, and may have outcome, except and when; found {table!r:.200}")
     covered, spared = table["cases"], table.get("except", [])
     if not isinstance(covered, list) or not isinstance(spared, list):
         raise ValueError(f"cases and except are lists of patterns, unlike in the gap {table['reason']!r}")

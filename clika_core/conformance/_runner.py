@@ -21,7 +21,7 @@ class Runner:
         self._child = Child(settings)
         shipped = self._child.device_file.with_name(_gaps.FILE_NAME)
         try:
-            self._gaps = _gaps.KnownGaps(known_gaps or (shipped if shipped.exists() else None))
+            self._gaps = _gaps.KnownGaps(known_gaps or (shipped if shipped.exists() else None), settings)
         except ClikaError:
             self.close()
             raise

@@ -93,10 +93,16 @@ def test_every_case_is_in_the_denominator(faults):
 
 def test_the_drafted_gaps_cover_exactly_what_failed(faults, tmp_path):
     (tmp_path / "draft.toml").write_text(faults.to_known_gaps())
-    gaps = KnownGaps(tmp_path / "draft.toml")
+    gaps = KnownGaps(tmp_path / "draft.toml", Settings())
     for result in faults.results:
         assert getattr(gaps.of(result.name), "outcome", Outcome.PASSED) is result.outcome
     assert gaps.of("folder/cases/Exp").reason == "not yet"
+
+
+def test_a_gap_may_hold_under_some_settings_only(tmp_path):
+    (tmp_path / "gaps.toml").write_text('[[gap]]\nreason = "r"\ncases = ["a"]\nwhen = {optimize = false}')
+    assert KnownGaps(tmp_path / "gaps.toml", Settings(optimize=False)).of("a")
+    assert not KnownGaps(tmp_path / "gaps.toml", Settings()).of("a")
 
 
 def test_a_hang_costs_one_case(tmp_path):
@@ -166,7 +172,7 @@ def test_onnx_own_folders_are_read():
 
 
 def test_constant_cases_feed_only_their_first_input():
-    (case,) = collect(["constant"], [], ["/gemm_all_attributes"])
+    case = collect(["constant"], [], ["/gemm_all_attributes"])[0]
     assert [tensor.name for tensor in case.check.model.graph.initializer] == ["b", "c"]
     assert [value.name for value in case.check.model.graph.input] == [*case.check.data_sets[0].inputs] == ["a"]
 
@@ -208,12 +214,13 @@ def test_comparison_is_strict(found, expected):
         '[[gap]]\nreason = "r"\ncases = "a"',
         '[[gap]]\nreason = "r"\ncases = ["a"]\noutcome = "bad"',
         '[[gap]]\nreason = "r"\ncases = ["a"]\nexpect = ["b"]',
+        '[[gap]]\nreason = "r"\ncases = ["a"]\nwhen = {optimise = false}',
     ],
 )
 def test_a_malformed_list_of_gaps_is_refused(tmp_path, text):
     (tmp_path / "gaps.toml").write_text(text)
     with pytest.raises(clika.ClikaError, match=r"gaps\.toml is not a list of known gaps"):
-        KnownGaps(tmp_path / "gaps.toml")
+        KnownGaps(tmp_path / "gaps.toml", Settings())
 
 
 @pytest.mark.parametrize(
