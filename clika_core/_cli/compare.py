@@ -10,16 +10,7 @@ import typer
 
 from clika_core._cli.console import print_json, print_table, say, working
 from clika_core._cli.inputs import InputOptions
-from clika_core._cli.options import (
-    AsJson,
-    Model,
-    Optimized,
-    Precision,
-    PrecisionName,
-    RuntimeOptions,
-    Threads,
-    Tolerance,
-)
+from clika_core._cli.options import AsJson, Model, Optimized, Precision, RuntimeOptions, Threads, Tolerance
 from clika_core._cli.values import allowed_error, error_of, seeded, type_of
 from clika_core._errors import invalid
 from clika_core._files.traversal import nodes_within
@@ -49,7 +40,7 @@ def compare(
     ] = f"{_REFERENCE},cpu",
     tolerance: Tolerance = None,
     threads: Threads = None,
-    precision: PrecisionName = Precision("exact"),
+    precision: Precision = "exact",
     optimize: Optimized = True,
     as_json: AsJson = False,
 ) -> None:

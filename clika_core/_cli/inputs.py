@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 import typer
 
-from clika_core._cli.random_inputs import Shape, choose_shapes, make_values
+from clika_core._cli.random_inputs import RandomInputs, Shape
 from clika_core._cli.tensor_files import read_tensors
 from clika_core._errors import invalid
 from clika_core._files.specs import spec_of
@@ -42,8 +42,6 @@ class InputOptions:
     seed: Annotated[int, _option(min=0, help="Of the random inputs.")] = 0
 
     def feeds(self, model: OnnxModel) -> dict[str, Any]:
-        if model.graph is None:
-            raise invalid("the model has no graph")
         specs = model.inputs()
         feeds = _read_feeds(model, self.files or ())
         shapes = dict(_parse_shape(text, specs) for text in self.shapes or ())
@@ -53,10 +51,12 @@ class InputOptions:
         missing = [spec.name for spec in specs if spec.name not in feeds]
         if feeds and not self.fill and (forgotten := [name for name in missing if name not in shapes]):
             raise invalid(f"no file for input {_listed(forgotten)}: give one, or add --fill to make it up")
-        shapes = choose_shapes(specs, shapes | {name: array.shape for name, array in feeds.items()}, sizes)
-        rng = np.random.default_rng(self.seed)
+        if not missing:
+            return feeds
+        shapes |= {name: array.shape for name, array in feeds.items()}
+        random = RandomInputs(model.compile().model.graph, shapes, sizes, self.seed)
         try:
-            return feeds | {name: make_values(model.graph.ir_graph, specs, shapes, name, rng) for name in missing}
+            return feeds | {name: random.make(name) for name in missing}
         except (ValueError, OverflowError) as error:
             raise invalid(f"cannot make up inputs of that size: {error}") from error
 

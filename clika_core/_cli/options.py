@@ -1,6 +1,5 @@
 """The arguments and options that several commands take."""
 
-import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -14,15 +13,13 @@ from clika_core._model.onnx_model import OnnxModel
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import PRECISIONS, CompileOptions
 
-Precision = enum.StrEnum("Precision", list(PRECISIONS))  # type: ignore[misc]
-
 _runtime_option = functools.partial(typer.Option, rich_help_panel="Runtime")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://ORG/REPO/PATH.onnx.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in the place of text.")]
 DeviceName = Annotated[str, _runtime_option("--device", "-d", help="Where to run: cpu, cuda, opencl:0, auto...")]
 Threads = Annotated[int | None, _runtime_option(min=1, help="CPU threads for one run. By default, all it may use.")]
-PrecisionName = Annotated[Precision, _runtime_option(help="Anything but exact allows faster matrix units.")]
+Precision = Annotated[str, _runtime_option(help=f"{', '.join(PRECISIONS[1:])} allow faster matrix units.")]
 Optimized = Annotated[bool, _runtime_option("--optimize/--no-optimize", help="Apply the graph transforms.")]
 Tolerance = Annotated[
     float | None,
@@ -36,14 +33,14 @@ class RuntimeOptions:
 
     device: DeviceName = "cpu"
     threads: Threads = None
-    precision: PrecisionName = Precision("exact")
+    precision: Precision = "exact"
     optimize: Optimized = True
     jit: Annotated[bool, _runtime_option(help="Generate machine code. Without it, numpy kernels run.")] = True
     fallback: Annotated[bool, _runtime_option(help="Run on the CPU what the device lacks.")] = True
 
     def load(self, model: OnnxModel, **more: Any) -> ModelGraph:
         options = CompileOptions(
-            threads=self.threads, precision=self.precision.value, jit=self.jit, cpu_fallback=self.fallback, **more
+            threads=self.threads, precision=self.precision, jit=self.jit, cpu_fallback=self.fallback, **more
         )
         with working("Compiling"):
             graph = model.compile(options).to(self.device)

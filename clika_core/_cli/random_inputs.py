@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from clika_core._errors import invalid
+from clika_core._files.specs import spec_of
 from clika_core._types import Array, TensorSpec
 
 Shape = tuple[int, ...]
@@ -19,155 +21,139 @@ _WORDS = np.array(["red", "green", "blue", "one", "two", "three"], object)
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"}
 
 
-def choose_shapes(
-    specs: Sequence[TensorSpec], known: Mapping[str, Shape], sizes: Mapping[str, int]
-) -> dict[str, Shape]:
-    """A shape for every input. Dimensions of one name agree with each other, with `known` shapes and with `sizes`."""
-    bound = dict(sizes)
-    for spec in specs:
-        bound = dict(zip(spec.dim_names, known.get(spec.name, ()), strict=False)) | bound
-    shapes = {spec.name: known[spec.name] for spec in specs if spec.name in known}
-    # Masks go last, as they span the other inputs.
-    for spec in sorted(specs, key=_is_mask):
-        if spec.name not in shapes:
-            shapes[spec.name] = _shape_of(spec, specs, shapes, bound, sizes)
-    return shapes
+class RandomInputs:
+    """For a prepared graph. Dimensions of one name agree with each other, with the given `shapes` and with `sizes`."""
 
+    def __init__(self, graph: ir.Graph, shapes: Mapping[str, Shape], sizes: Mapping[str, int], seed: int) -> None:
+        self._values = {value.name: value for value in graph.inputs if not value.is_initializer()}
+        self._specs = [spec_of(value) for value in self._values.values()]
+        self._shapes, self._asked, self._rng = dict(shapes), sizes, np.random.default_rng(seed)
+        self._sizes: dict[str | None, int] = {}
+        for spec in reversed(self._specs):
+            self._sizes.update(zip(spec.dim_names, shapes.get(spec.name, ()), strict=False))
+        self._sizes.update(sizes.items())
+        # Masks go last, as they span the other inputs.
+        for spec in sorted(self._specs, key=_is_mask):
+            if spec.name not in shapes:
+                self._shapes[spec.name] = self._choose_shape(spec)
 
-def _shape_of(
-    spec: TensorSpec,
-    specs: Sequence[TensorSpec],
-    shapes: Mapping[str, Shape],
-    bound: dict[Any, int],
-    sizes: Mapping[str, int],
-) -> Shape:
-    if spec.dims is None:
-        raise invalid(f"input {spec.name!r} has no declared shape: give one with --shape, or a file with --input")
-    shape = []
-    for axis, (size, name) in enumerate(zip(spec.dims, spec.dim_names, strict=True)):
-        if size < 0 and name in (None, "?"):
-            size = _default_size(spec, axis)
-        elif size < 0:
-            size = bound.setdefault(name, _default_size(spec, axis))
-        shape.append(size)
-    if _is_mask(spec) and len(shape) > 1 and spec.dims[-1] < 0 and "encoder" not in spec.name:
-        length, has_cache = spec.dim_names[-1], any(map(_is_cache, specs))
-        is_own_name = not any(length in other.dim_names for other in specs if not _is_mask(other))
-        if (has_cache or is_own_name or length is None) and not (is_own_name and length in sizes):
-            shape[-1] = _past_length(specs, shapes) + _new_length(specs, shapes) or shape[-1]
-    return tuple(shape)
+    def make(self, name: str) -> Any:
+        spec, shape = spec_of(self._values[name]), self._shapes[name]
+        if spec.dtype is None or spec.kind == "map":
+            raise invalid(f"cannot make up a value for input {spec}")
+        usual = None if spec.dtype == object else self._usual_elements(spec, shape)
+        elements = self._random_elements(spec, shape) if usual is None else usual
+        tensor = np.broadcast_to(elements, shape).astype(spec.dtype, order="C")
+        return [tensor, tensor.copy()] if spec.kind == "sequence" else tensor
+
+    def _choose_shape(self, spec: TensorSpec) -> Shape:
+        if spec.dims is None:
+            raise invalid(f"input {spec.name!r} has no declared shape: give one with --shape, or a file with --input")
+        shape = list(spec.dims)
+        for axis, name in enumerate(spec.dim_names):
+            if shape[axis] == TensorSpec.DYNAMIC_DIM:
+                default = _default_size(spec, axis)
+                shape[axis] = default if name in (None, "?") else self._sizes.setdefault(name, default)
+        if _is_mask(spec) and len(shape) > 1 and spec.dims[-1] == TensorSpec.DYNAMIC_DIM and self._spans_all(spec):
+            shape[-1] = self._past_length() + self._new_length() or shape[-1]
+        return tuple(shape)
+
+    def _spans_all(self, mask: TensorSpec) -> bool:
+        """Whether a mask is as long as the past and the new tokens together."""
+        name = mask.dim_names[-1]
+        if _named(mask, "encoder"):
+            return False
+        if name is not None and any(name in spec.dim_names for spec in self._specs if not _is_mask(spec)):
+            # Many exporters give it the name of the new tokens' length all the same.
+            return any(map(_is_cache, self._specs))
+        return name not in self._asked
+
+    def _past_length(self) -> int:
+        """How many tokens a decoder's cache holds; 0 if it has a fixed size."""
+        return next((size for spec in self._specs if _is_cache(spec) for size in self._dynamic_sizes(spec)[-1:]), 0)
+
+    def _new_length(self) -> int:
+        """The length of the first input that is a batch of sequences; 0 if there is none."""
+        for spec in self._specs:
+            shape = self._shapes.get(spec.name, ())
+            if len(shape) > 1 and not (_is_cache(spec) or _is_mask(spec) or _named(spec, "encoder")):
+                return [shape[1], *self._dynamic_sizes(spec)][-1]
+        return 0
+
+    def _dynamic_sizes(self, spec: TensorSpec) -> list[int]:
+        """Other than the batch size."""
+        pairs = list(zip(spec.dims or (), self._shapes[spec.name], strict=False))
+        return [size for declared, size in pairs[1:] if declared == TensorSpec.DYNAMIC_DIM]
+
+    def _usual_elements(self, spec: TensorSpec, shape: Shape) -> Array | int | None:
+        """For an input that steers the model, where random numbers would make no sense."""
+        if _is_mask(spec):
+            return 0 if _named(spec, "padding_mask") else 1
+        if _named(spec, "use_cache"):
+            return self._past_length() > 0
+        if _named(spec, "scale|speed|temperature") and math.prod(shape) <= 4:
+            return 1
+        if not _is_integer(spec):
+            return None
+        if _named(spec, "position") and shape:
+            return self._past_length() + np.arange(shape[-1])
+        if _named(spec, "token_type|segment"):
+            return 0
+        if _named(spec, "^sr$|sampl.*rate"):
+            return _SAMPLE_RATE
+        if _is_length(spec):
+            return self._past_length() if _named(spec, "past") else self._new_length() or _TOKENS
+        return None
+
+    def _random_elements(self, spec: TensorSpec, shape: Shape) -> Any:
+        if spec.dtype == object:
+            return _WORDS[self._rng.integers(len(_WORDS), size=shape)]
+        if spec.dtype == bool:
+            return self._rng.integers(2, size=shape)
+        if not _is_integer(spec):
+            return self._rng.standard_normal(shape, np.float32)
+        limit = np.iinfo(str(spec.dtype)).max + 1
+        if (rows := _table_rows(self._values[spec.name])) is not None:
+            return self._rng.integers(min(rows, limit), size=shape)
+        # Bytes are pixels. Wider integers may be sizes, counts or divisors, which small positive numbers suit.
+        return self._rng.integers(limit, size=shape) if limit <= 256 else self._rng.integers(1, 4, shape)
 
 
 def _default_size(spec: TensorSpec, axis: int) -> int:
-    assert spec.dims is not None
-    name, rank = (spec.dim_names[axis] or "").lower(), len(spec.dims)
-    if "batch" in name or (axis == 0 and (rank > 1 or _named(spec, "length|_lens?$")) and "seq" not in name):
+    dims, name = spec.dims or (), (spec.dim_names[axis] or "").lower()
+    if "batch" in name or (axis == 0 and (len(dims) > 1 or _is_length(spec)) and "seq" not in name):
         return 1
     if _is_cache(spec):
         return 0
     if _is_integer(spec) and spec.dtype != np.uint8:
         return _TOKENS
-    if rank == 4:
-        return 3 if "channel" in name or (axis == 1 and spec.dims[3] not in (1, 3, 4)) else _IMAGE_SIDE
-    if "sample" in name or (rank <= 2 and _named(spec, "audio|wav|input_values")):
+    if len(dims) == 4:
+        return 3 if "channel" in name or (axis == 1 and dims[3] not in (1, 3, 4)) else _IMAGE_SIDE
+    if "sample" in name or (len(dims) <= 2 and _named(spec, "audio|wav|input_values")):
         return _SAMPLE_RATE
-    return _FRAMES if rank == 3 else _TOKENS
-
-
-def make_values(
-    graph: ir.Graph, specs: Sequence[TensorSpec], shapes: Mapping[str, Shape], name: str, rng: np.random.Generator
-) -> Any:
-    """A value for the input `name`, which fits the `shapes` of all the inputs."""
-    spec = next(spec for spec in specs if spec.name == name)
-    if spec.dtype is None or spec.kind == "map":
-        raise invalid(f"cannot make up a value for input {spec}")
-    shape = shapes[name]
-    if (usual := _usual_values(spec, specs, shapes)) is not None:
-        tensor = np.broadcast_to(usual, shape).astype(spec.dtype, order="C")
-    else:
-        value = next(value for value in graph.inputs if value.name == name)
-        tensor = np.asarray(_random_values(spec, value, shape, rng)).astype(spec.dtype)
-    return [tensor, tensor.copy()] if spec.kind == "sequence" else tensor
-
-
-def _usual_values(spec: TensorSpec, specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> Array | int | None:
-    """For an input that steers the model, where random numbers would make no sense."""
-    shape, past = shapes[spec.name], _past_length(specs, shapes)
-    if spec.dtype == object:
-        return None
-    if _is_mask(spec):
-        return 0 if _named(spec, "padding_mask") else 1
-    if _named(spec, "use_cache"):
-        return past > 0
-    if _named(spec, "scale|speed|temperature") and np.prod(shape) <= 4:
-        return 1
-    if not _is_integer(spec):
-        return None
-    if _named(spec, "position") and shape:
-        return np.arange(past, past + shape[-1])
-    if _named(spec, "token_type|segment"):
-        return 0
-    if _named(spec, "^sr$|sampl.*rate"):
-        return _SAMPLE_RATE
-    if _named(spec, "length|_lens?$") and len(shape) <= 1:
-        return past if _named(spec, "past") else _new_length(specs, shapes) or _TOKENS
-    return None
-
-
-def _random_values(spec: TensorSpec, value: ir.Value, shape: Shape, rng: np.random.Generator) -> Any:
-    if spec.dtype == object:
-        return _WORDS[rng.integers(len(_WORDS), size=shape)]
-    if spec.dtype == bool:
-        return rng.integers(2, size=shape)
-    if not _is_integer(spec):
-        return rng.standard_normal(shape, np.float32)
-    limit = np.iinfo(str(spec.dtype)).max + 1
-    if (rows := _table_rows(value)) is not None:
-        return rng.integers(min(rows, limit), size=shape)
-    # Bytes are pixels. Wider integers may be sizes, counts or divisors, which small positive numbers suit.
-    return rng.integers(limit, size=shape) if limit <= 256 else rng.integers(1, 4, shape)
+    return _FRAMES if len(dims) == 3 else _TOKENS
 
 
 def _table_rows(indices: ir.Value) -> int | None:
-    """The length of the shortest table that a value indexes; 1 where that is not known."""
+    """The length of the shortest table that a value indexes, counting an unknown one as 1."""
     values, lengths = [indices], []
     for value in values:
         for node, slot in value.uses():
             if node.op_type in _KEEPS_VALUES and slot == 0:
-                values.append(node.outputs[0])
+                values += node.outputs
             elif node.op_type.startswith("Gather") and slot == 1 and (table := node.inputs[0]) is not None:
-                axis, dims = node.attributes.get_int("axis", 0), _dims_of(table)
-                length = dims[axis] if -len(dims) <= axis < len(dims) else None
-                lengths.append(max(length, 1) if isinstance(length, int) else 1)
+                axis = node.attributes["axis"].value if "axis" in node.attributes else 0
+                dims = _dims_of(table)
+                lengths.append(max(dims[axis], 1) if axis in range(-len(dims), len(dims)) else 1)
     return min(lengths, default=None)
 
 
-def _dims_of(table: ir.Value) -> list[Any]:
+def _dims_of(table: ir.Value) -> Shape:
     producer = table.producer()
     if producer is not None and producer.op_type in ("DequantizeLinear", "Cast") and producer.inputs:
         table = producer.inputs[0] or table
-    return list((table.shape if table.const_value is None else table.const_value.shape) or ())
-
-
-def _past_length(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> int:
-    """How many tokens a decoder's cache holds, if that can vary."""
-    return _length(filter(_is_cache, specs), shapes, 0)
-
-
-def _new_length(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> int:
-    """The length of the first input that is a batch of sequences; 0 if there is none."""
-    sequences = [s for s in specs if len(shapes.get(s.name, ())) > 1 and not _is_cache(s) and not _is_mask(s)]
-    sequences = [spec for spec in sequences if "encoder" not in spec.name]
-    return _length(sequences[:1], shapes, shapes[sequences[0].name][1]) if sequences else 0
-
-
-def _length(specs: Any, shapes: Mapping[str, Shape], otherwise: int) -> int:
-    """The size of the last dynamic axis, other than the first, of the first input that has one."""
-    for spec in specs:
-        pairs = list(zip(spec.dims or (), shapes.get(spec.name, ()), strict=False))
-        if dynamic := [size for declared, size in pairs[1:] if declared < 0]:
-            return dynamic[-1]
-    return otherwise
+    constant = ir.convenience.get_const_tensor(table)
+    return (spec_of(table).dims or ()) if constant is None else tuple(constant.shape.numpy())
 
 
 def _named(spec: TensorSpec, pattern: str) -> bool:
@@ -180,6 +166,10 @@ def _is_integer(spec: TensorSpec) -> bool:
 
 def _is_mask(spec: TensorSpec) -> bool:
     return _named(spec, "mask")
+
+
+def _is_length(spec: TensorSpec) -> bool:
+    return _named(spec, "length|_lens?$") and len(spec.dims or ()) <= 1
 
 
 def _is_cache(spec: TensorSpec) -> bool:
