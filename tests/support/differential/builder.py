@@ -1,0 +1,201 @@
+"""Builds a graph node by node, and computes each node at once for a few sizes, so that every graph is valid."""
+
+import random
+
+import attrs
+import numpy as np
+import onnx_ir as ir
+from support.differential.bounds import Ball, radius_of
+
+import clika_core as clika
+from clika_core.transform import evaluate
+
+RUNS = 3
+MAX_ELEMENTS = 60_000
+FLOATS = [np.float32] * 8 + [np.float16, np.float64]
+INTEGERS = [np.int64, np.int64, np.int32, np.int32, np.int8, np.uint8]
+STATIC_SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 16, 17, 33]
+
+
+class Rejected(Exception):
+    """The node would be invalid, or too large, at one of the sizes."""
+
+
+@attrs.frozen(eq=False)
+class Tensor:
+    """A value in each run. In its shape, a size that differs between the runs is the tuple of those sizes."""
+
+    name: str
+    balls: list
+    is_constant: bool = False
+
+    @property
+    def dtype(self):
+        return self.balls[0].value.dtype
+
+    @property
+    def shape(self):
+        sizes = zip(*(ball.value.shape for ball in self.balls), strict=True)
+        return [size[0] if len(set(size)) == 1 else size for size in sizes]
+
+    @property
+    def rank(self):
+        return self.balls[0].value.ndim
+
+
+@attrs.frozen(eq=False)
+class Call:
+    op_type: str
+    inputs: list
+    attributes: dict
+    opset: int
+    count: int
+    outputs: list = attrs.Factory(list)
+
+    def __call__(self, arrays, op_type=None):
+        inputs = [None if array is None else ir.Value(name=f"x{i}") for i, array in enumerate(arrays)]
+        names = [ir.Value(name=f"y{i}") for i in range(self.count)]
+        node = ir.node(op_type or self.op_type, inputs, self.attributes, outputs=names)
+        return evaluate(node, [x if x is None else np.asarray(x) for x in arrays], opset_imports={"": self.opset})
+
+
+def is_static(size):
+    return isinstance(size, int)
+
+
+def least(size):
+    return size if is_static(size) else min(size)
+
+
+class Builder:
+    def __init__(self, seed):
+        self.reseed(seed)
+        self.opset = self.choice([13, 17, 18, 21, 23])
+        self.has_specials = self.chance(0.3)
+        usual = [self.choice([2, 3, 4, 5, 9]) for _ in range(3)]
+        self.dynamic_sizes = [(size, self.choice([1, 1, 6, 19]), self.choice([0, 0, 1, 8, 13])) for size in usual]
+        self.calls, self.pool, self._count = [], [], 0
+
+    def reseed(self, seed):
+        self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.choice, self.between = self.random.choice, self.random.randint
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def mostly(self, usual, *others):
+        """What a pattern needs, or now and then one of its near misses."""
+        return usual if self.chance(0.88) else self.choice(others)
+
+    def size(self):
+        return self.choice(self.dynamic_sizes) if self.chance(0.3) else self.choice(STATIC_SIZES)
+
+    def data(self, shape, dtype):
+        dtype = np.dtype(dtype)
+        if np.prod(shape) > MAX_ELEMENTS:
+            raise Rejected
+        if dtype.kind == "b":
+            return np.asarray(self.numbers.random(shape) < 0.6)
+        if dtype.kind != "f":
+            limits, reach = np.iinfo(dtype), 2**63 if dtype.itemsize == 1 or self.chance(0.15) else 9
+            return self.numbers.integers(max(limits.min, -reach), min(limits.max, reach), shape, dtype, endpoint=True)
+        if self.chance(0.3):  # Quarters give ties, zeros and exact sums.
+            return np.asarray(self.numbers.integers(-12, 13, shape) / 4, dtype)
+        return np.asarray(self.numbers.standard_normal(shape), dtype)
+
+    def input(self, shape, dtype=np.float32, make=None):
+        """`make(shape, run)` gives its data in place of random numbers."""
+        arrays = []
+        for run in range(RUNS):
+            sizes = [size if is_static(size) else size[run] for size in shape]
+            array = np.array(make(sizes, run) if make else self.data(sizes, dtype), dtype)
+            if not make and self.has_specials and array.dtype.kind == "f" and array.size and self.chance(0.5):
+                for _ in range(self.between(1, 2)):
+                    array.flat[self.random.randrange(array.size)] = self.choice(
+                        [np.nan, np.inf, -np.inf, -0.0, 90, -90]
+                    )
+            arrays.append(array)
+        tensor = self._tensor("x", map(Ball.exact, arrays))
+        self.pool.append(tensor)
+        return tensor
+
+    def constant(self, value, dtype=None):
+        return self._tensor("c", [Ball.exact(np.array(value, dtype))] * RUNS, is_constant=True)
+
+    def ints(self, *values):
+        return self.constant(values, np.int64)
+
+    def weight(self, shape, dtype=np.float32):
+        """Mostly a constant, and otherwise an input."""
+        if all(map(is_static, shape)) and self.chance(0.85):
+            return self.constant(self.data(shape, dtype))
+        return self.input(shape, dtype)
+
+    def pick(self, kinds="f", ranks=range(5), fits=lambda x: True, shape=None):
+        """An earlier value, often the latest, or a new input."""
+        found = [x for x in self.pool if x.dtype.kind in kinds and x.rank in ranks and fits(x)]
+        if found and self.chance(0.85):
+            return found[-1] if self.chance(0.6) else self.choice(found)
+        dtype = self.choice({"f": FLOATS, "i": INTEGERS, "u": [np.uint8], "b": [bool]}[self.choice(kinds)])
+        return self.input(shape or [self.size() for _ in range(self.choice(ranks))], dtype)
+
+    def partner(self, x, dtype=None, *, may_widen=True):
+        """A value that broadcasts with `x`."""
+        dtype = dtype or x.dtype
+        found = [
+            y for y in self.pool if y.dtype == dtype and y.shape == x.shape[x.rank - y.rank :] and y.rank <= x.rank
+        ]
+        if found and self.chance(0.35):
+            return self.choice(found)
+        shape = [self.choice([size, size, 1]) for size in x.shape[self.between(0, x.rank) :]]
+        if shape and self.chance(0.1):  # A size that stretches in one run only.
+            axis = self.random.randrange(len(shape))
+            shape[axis] = (*([shape[axis]] * RUNS if is_static(shape[axis]) else shape[axis])[:-1], 1)
+        if may_widen and self.chance(0.15):
+            shape = [self.size() if size == 1 else size for size in [1, *x.shape][self.between(0, 1) :]]
+        return self.weight(shape, dtype) if self.chance(0.6) else self.input(shape, dtype)
+
+    def __call__(self, op_type, *inputs, outputs=1, **attributes):
+        """Add a node. A Python number among the inputs is a constant of the first tensor's type."""
+        dtype = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype != bool), np.float32)
+        inputs = [self.constant(x, dtype) if isinstance(x, int | float) else x for x in inputs]
+        stored = {
+            k: float(np.float32(v)) if isinstance(v, float) else v for k, v in attributes.items() if v is not None
+        }
+        call = Call(op_type, inputs, stored, self.opset, outputs)
+        runs = [self._compute(call, [x and x.balls[run] for x in inputs]) for run in range(RUNS)]
+        if any(len({ball.value.ndim for ball in balls}) > 1 for balls in zip(*runs, strict=True)):
+            raise Rejected
+        call.outputs.extend(self._tensor("v", balls) for balls in zip(*runs, strict=True))
+        self.calls.append(call)
+        self.pool += call.outputs
+        return call.outputs if outputs > 1 else call.outputs[0]
+
+    def either_way(self, op_type, a, b):
+        return self(op_type, *self.choice([(a, b), (b, a)]))
+
+    def reduce(self, op_type, x, axes, keepdims=1):
+        if self.opset >= 18 or op_type == "ReduceSum":
+            return self(op_type, x, *[self.ints(*axes)][: len(axes)], keepdims=keepdims)
+        return self(op_type, x, axes=axes or None, keepdims=keepdims)
+
+    def slice(self, x, axis, start, end, step=1):
+        return self("Slice", x, self.ints(start), self.ints(end), self.ints(axis), self.ints(step))
+
+    def axis(self, x):
+        return self.between(-x.rank, x.rank - 1)
+
+    def _compute(self, call, balls):
+        try:
+            results = call([x and x.value for x in balls])
+        except clika.ClikaError as error:
+            if error.code is not clika.Status.INVALID_ARGUMENT:
+                raise
+            raise Rejected from error
+        if any(y.size > MAX_ELEMENTS or y.ndim > 6 for y in results):
+            raise Rejected
+        return [Ball(np.array(y), radius_of(call, balls, y, position)) for position, y in enumerate(results)]
+
+    def _tensor(self, prefix, balls, is_constant=False):
+        self._count += 1
+        return Tensor(f"{prefix}{self._count}", list(balls), is_constant)
