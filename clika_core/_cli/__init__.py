@@ -54,4 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain("error", error.message)
     except MemoryError as error:
         complain("error", f"out of memory: {error}")
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        complain("error", f"a fault in clika, which PYTHONDEVMODE=1 traces: {type(error).__name__}: {error}")
     return 1

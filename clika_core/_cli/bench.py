@@ -14,7 +14,7 @@ from clika_core._cli.console import duration, print_json, print_table, say, work
 from clika_core._cli.inputs import InputOptions
 from clika_core._cli.options import AsJson, Model, RuntimeOptions
 from clika_core._cli.timing import latencies
-from clika_core._cli.values import error_of, summary_of
+from clika_core._cli.values import error_of, random_nodes, summary_of
 from clika_core._errors import ClikaError, Status
 from clika_core._files import hub
 from clika_core._model.onnx_model import OnnxModel
@@ -47,7 +47,7 @@ def bench(
         ours = runners["clika"]()
         if against:
             runners[against] = _onnxruntime(source, feeds, threads)
-            facts["error"] = max(map(error_of, ours, runners[against]()))
+            facts["error"] = None if random_nodes(graph.model.graph) else max(map(error_of, ours, runners[against]()))
         facts["runtimes"] = {name: _statistics(times) for name, times in latencies(runners, seconds).items()}
     if against:
         facts["speedup"] = facts["runtimes"][against]["p50"] / facts["runtimes"]["clika"]["p50"]
@@ -59,7 +59,8 @@ def bench(
     rows = [(name, row["runs"], *(duration(row[key]) for key in columns)) for name, row in facts["runtimes"].items()]
     print_table(["runtime", ">runs", *(f">{key}" for key in columns)], rows)
     if against:
-        say(f"clika runs at {facts['speedup']:.2f}x the speed of {against}. Outputs differ by {facts['error']:.2g}.")
+        outputs = "are random" if facts["error"] is None else f"differ by {facts['error']:.2g}"
+        say(f"clika runs at {facts['speedup']:.2f}x the speed of {against}. The outputs {outputs}.")
 
 
 def _statistics(times: list[float]) -> dict[str, float]:

@@ -11,7 +11,7 @@ import typer
 from clika_core._cli.console import print_json, print_table, say, working
 from clika_core._cli.inputs import InputOptions
 from clika_core._cli.options import AsJson, Model, Optimized, Precision, RuntimeOptions, Threads, Tolerance
-from clika_core._cli.values import allowed_error, error_of, seeded, type_of
+from clika_core._cli.values import allowed_error, error_of, ir_graph_of, seeded, type_of
 from clika_core._errors import invalid
 from clika_core._files.traversal import nodes_within
 from clika_core._model.onnx_model import OnnxModel
@@ -81,8 +81,7 @@ class _Comparison:
 
     @property
     def graph(self) -> ir.Graph:
-        assert self.model.graph is not None
-        return self.model.graph.ir_graph
+        return ir_graph_of(self.model)
 
     def of(self, names: Sequence[str]) -> list[Difference]:
         """Run both sides with these values as the outputs."""

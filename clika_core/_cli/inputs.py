@@ -1,6 +1,7 @@
 """A command's inputs: read from files, or made up."""
 
 import functools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import typer
 
 from clika_core._cli.random_inputs import RandomInputs, Shape
 from clika_core._cli.tensor_files import read_tensors
+from clika_core._cli.values import ir_graph_of
 from clika_core._errors import invalid
 from clika_core._files.specs import spec_of
 from clika_core._model.onnx_model import OnnxModel
@@ -63,7 +65,7 @@ class InputOptions:
 
 def _read_feeds(model: OnnxModel, arguments: Sequence[str]) -> dict[str, Array]:
     """Tensors by input name. Those without a name go to the remaining inputs, in order."""
-    declared = {spec.name: spec for spec in map(spec_of, model.graph.inputs if model.graph else ())}
+    declared = {spec.name: spec for spec in map(spec_of, ir_graph_of(model).inputs)}
     required = [spec.name for spec in model.inputs()]
     feeds: dict[str, Array] = {}
     unnamed: list[Array] = []
@@ -85,8 +87,8 @@ def _read_feeds(model: OnnxModel, arguments: Sequence[str]) -> dict[str, Array]:
 def _read_argument(argument: str, names: list[str]) -> list[tuple[str, Array]]:
     """The tensors of one FILE or NAME=FILE. Either part may hold "=" itself."""
     name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default="")
-    path = Path(argument.removeprefix(f"{name}=")).expanduser()
-    if not name and "=" in argument and not path.exists():
+    path = Path(os.path.expanduser(argument.removeprefix(f"{name}=")))
+    if not name and "=" in argument and not os.path.exists(path):
         raise invalid(f"the model has no input {argument.partition('=')[0]!r}; its inputs are {_listed(names)}")
     tensors = read_tensors(path)
     if name:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import attrs
+import numpy as np
 import typer
 
 from clika_core._cli.console import complain, duration, print_json, print_table, say, size, track, working
@@ -18,10 +19,12 @@ from clika_core._cli.values import error_of
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._files.traversal import tensors_of
 from clika_core._model.onnx_model import OnnxModel
+from clika_core._types import TensorSpec
 
 Feeds = dict[str, Any]
 
 _RANDOM_SAMPLES = 8
+_LARGEST_BATCH = 8
 _SUFFIXES = (".npy", ".npz", ".pb")
 
 
@@ -58,13 +61,13 @@ def quantize(
         quantized.save(target)
     facts = {name: {"parameter_bytes": sizes[name], "seconds": statistics.median(times[name])} for name in graphs}
     if as_json:
-        print_json({"samples": len(samples), **facts, "errors": errors})
+        print_json({"runs": len(samples), **facts, "errors": errors})
         return
     rows = [(name, size(row["parameter_bytes"]), duration(row["seconds"])) for name, row in facts.items()]
     print_table(["model", ">weights", ">latency"], rows)
     say()
     print_table(["output", ">largest relative error"], [(name, f"{error:.2g}") for name, error in errors.items()])
-    say(f"Saved {target}, calibrated on {len(samples)} sample{'s' * (len(samples) > 1)}.")
+    say(f"Saved {target}, calibrated in {len(samples)} run{'s' * (len(samples) > 1)}.")
 
 
 def _samples(model: OnnxModel, paths: Sequence[Path], inputs: InputOptions) -> list[Feeds]:
@@ -75,7 +78,22 @@ def _samples(model: OnnxModel, paths: Sequence[Path], inputs: InputOptions) -> l
     if not samples:
         complain("warning", "no samples were given: random ones show the size and speed, but cost accuracy")
         samples = [attrs.evolve(inputs, seed=inputs.seed + i).feeds(model) for i in range(_RANDOM_SAMPLES)]
-    return samples
+    return [batch for feeds in samples for batch in _batches(feeds, model.inputs())]
+
+
+def _batches(feeds: Feeds, specs: Sequence[TensorSpec]) -> list[Feeds]:
+    """Cut a stack of samples into the model's own batch size, or into batches whose activations fit in memory."""
+    first_axes = set()
+    for spec in specs:
+        shape = np.shape(feeds[spec.name])
+        if len(shape) < 2 or len(shape) != len(spec.dims or ()) or not spec.dims or 0 in (shape[0], spec.dims[0]):
+            return [feeds]
+        first_axes.add((spec.dims[0], shape[0]))
+    if len(first_axes) != 1 or len(feeds) != len(specs):
+        return [feeds]
+    ((wanted, count),) = first_axes
+    step = _LARGEST_BATCH if wanted == TensorSpec.DYNAMIC_DIM else wanted
+    return [{name: tensor[start : start + step] for name, tensor in feeds.items()} for start in range(0, count, step)]
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -29,6 +29,8 @@ _NOT_TENSORS = "expected a .npy, .npz or ONNX TensorProto file"
 def read_tensors(path: Path) -> dict[str, Array]:
     """The tensors in a file, whose format is told by its contents. One without a name is under ""."""
     try:
+        if path.exists() and not path.is_file():
+            raise invalid("it is not a regular file")
         with path.open("rb") as file:
             head = file.read(len(_NUMPY_MAGIC))
             file.seek(0)

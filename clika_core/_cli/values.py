@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from clika_core._errors import invalid
 from clika_core._model.onnx_model import OnnxModel
 from clika_core._types import Array
 
@@ -83,8 +84,17 @@ def allowed_error(expected: Any, tolerance: float | None) -> float:
 def seeded(model: OnnxModel) -> OnnxModel:
     """A copy whose random operators draw the same numbers in the first run of every graph made from it."""
     copy = OnnxModel.from_graph(model.compile())
-    assert copy.graph is not None
-    for node in copy.graph.ir_graph.all_nodes():
-        if node.op_type in _RANDOM and not node.domain and "seed" not in node.attributes:
+    for node in random_nodes(ir_graph_of(copy)):
+        if "seed" not in node.attributes:
             node.attributes.add(ir.AttrFloat32("seed", 1.0))
     return copy
+
+
+def random_nodes(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph.all_nodes() if node.op_type in _RANDOM and not node.domain]
+
+
+def ir_graph_of(model: OnnxModel) -> ir.Graph:
+    if model.graph is None:
+        raise invalid("the model has no graph")
+    return model.graph.ir_graph

@@ -44,6 +44,11 @@ def test_broken_model(cli, tmp_path, command):
     assert "an HTML page" in cli.refusal(command[0], "page.onnx", *command[1:])
 
 
+def test_a_fault_is_one_line_too(cli, monkeypatch):
+    monkeypatch.setattr(clika.OnnxModel, "open", lambda _: {}["key"])
+    assert "KeyError: 'key'" in cli.refusal("run", "model.onnx")
+
+
 def test_demo(cli):
     facts = cli.json("demo")
     assert facts["correct"] / facts["images"] > 0.95

@@ -72,7 +72,7 @@ def test_quantize_reports_the_true_error(cli):
     for index, sample in enumerate(samples):
         np.save(f"samples/{index}.npy", sample)
     facts = cli.json("quantize", write_network(), "int8.onnx", "samples", "--seconds", "0")
-    assert (facts["samples"], cli.stderr) == (3, "")
+    assert (facts["runs"], cli.stderr) == (3, "")
     assert facts["int8"]["parameter_bytes"] < facts["original"]["parameter_bytes"] / 3
     assert "QuantizeLinear" in operators("int8.onnx")
     errors = []
@@ -85,8 +85,15 @@ def test_quantize_reports_the_true_error(cli):
 
 
 def test_quantize_warns_about_random_samples(cli):
-    assert "calibrated on 8 samples" in cli("quantize", write_network(), "int8.onnx", "--seconds", "0")
+    assert "calibrated in 8 runs" in cli("quantize", write_network(), "int8.onnx", "--seconds", "0")
     assert cli.stderr.startswith("warning: no samples")
+
+
+@pytest.mark.parametrize(("batch", "runs"), [("n", 3), (1, 20), (4, 5)])
+def test_quantize_cuts_a_stack_of_samples_into_batches(cli, batch, runs):
+    write(f"(float[{batch}, 64] x) => (float[{batch}, 32] y) {{ y = MatMul(x, w) }}", w=normal(64, 32))
+    np.save("stack.npy", normal(20, 64))
+    assert cli.json("quantize", "model.onnx", "int8.onnx", "stack.npy", "--seconds", "0")["runs"] == runs
 
 
 def test_quantize_refusals(cli):

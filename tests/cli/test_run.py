@@ -74,7 +74,7 @@ def test_reads_files_as_people_save_them(cli, files, inputs):
     ("arguments", "message"),
     [
         ("-i absent.npy", "cannot read absent.npy: No such file"),
-        ("-i .", "cannot read .: Is a directory"),
+        ("-i .", "cannot read .: it is not a regular file"),
         ("-i objects.npy", "pickled objects"),
         ("-i objects.npz", "pickled objects"),
         ("-i pickle.npy", "a Python pickle"),
@@ -139,6 +139,12 @@ def test_strings_and_narrow_floats_need_no_pickle(cli):
     np.savez("in.npz", s=["né", "b"], h=np.array([1.5, -2], ml_dtypes.bfloat16))
     cli("run", "model.onnx", "-i", "in.npz", "-o", "out.npz")
     assert {name: array.tolist() for name, array in np.load("out.npz").items()} == {"file": ["né", "b"], "y": [-1.5, 2]}
+
+
+def test_strings_in_a_tensor_proto(cli):
+    write("(string[2] s) => (string[2] t) { t = StringConcat(s, s) }")
+    save_pb("s.pb", np.array(["é", ""], object))
+    assert cli.json("run", "model.onnx", "-i", "s.pb")["outputs"]["t"]["values"] == ["éé", ""]
 
 
 def test_outputs_that_are_no_plain_numbers(cli):

@@ -176,6 +176,7 @@ def test_terminate(ort):
 
 def test_providers(ort):
     assert ort.get_available_providers()[-1] == "CPUExecutionProvider"
+    assert ort.get_device() == ("GPU" if "CUDAExecutionProvider" in ort.get_available_providers() else "CPU")
     cpu = ("CPUExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"})
     with pytest.warns(UserWarning, match="CoreMLExecutionProvider"):
         session = ort.InferenceSession(model(), providers=["CoreMLExecutionProvider", cpu])
