@@ -10,6 +10,9 @@ from clika_core.loops._expressions import REDUCTIONS, Expr, NotAView, expr, load
 from clika_core.loops._kernels import Attention, Loop, LoopKernel, MatMul
 from clika_core.loops._views import Buffer
 
+# A tile of queries and results must fit in fast memory.
+MAX_DEPTH = 512
+
 
 def attention_of(second: MatMul, private: Mapping[Buffer, LoopKernel]) -> Attention | None:
     """The attention that ends in `second`. `private` has the writers of the buffers that one kernel alone reads."""
@@ -50,6 +53,8 @@ def _with_product(scores: Expr, first: MatMul, second: MatMul) -> Expr | None:
     (store,) = first.stores
     operands = (first.a, first.b, second.b)
     if first.shape != second.a.shape or any(x.dtype != np.float32 or x.strides.stride(1) is None for x in operands):
+        return None
+    if not all(isinstance(depth, int) and 0 < depth <= MAX_DEPTH for depth in (first.a.shape[2], second.shape[2])):
         return None
     score = rewrite(scores, lambda part: store.value if part is load(store.target) else part)
     still_reads = any(part.op == "load" and part.payload.buffer is store.target.buffer for part in walk([score]))

@@ -1,0 +1,1 @@
+"""A small typed layer over LLVM, and what every kernel generator shares."""

@@ -1,0 +1,48 @@
+"""The JIT as a partition compiler."""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+
+from clika_core.backend import Device, Node, Partition, PartitionCompiler, Weights
+from clika_core.loops import Lowerer
+from clika_cpu.jit.codegen.values import BF16
+from clika_cpu.jit.runtime.memory import Memory
+from clika_cpu.jit.runtime.program import NativeProgram
+from clika_cpu.jit.selection import Selector
+from clika_cpu.jit.target import Target
+
+_lowerer = Lowerer([BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))])
+# All the programs of a graph share its weights, and so, by that key, its memory.
+_memories: weakref.WeakKeyDictionary[Weights, Memory] = weakref.WeakKeyDictionary()
+
+
+def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
+    def declines(node: Node, device: Device) -> str | None:
+        if not target.is_supported:
+            return "the JIT needs AVX2 or NEON"
+        return _lowerer.declines(node) or _integer_weights_vary(node)
+
+    def compile_partition(partition: Partition) -> NativeProgram:
+        lowered, selector = _lowerer.lower(partition), Selector(partition, target)
+        for kernel in lowered.kernels:
+            selector.add(kernel)
+        memory = _memories.setdefault(partition.weights, Memory())
+        return NativeProgram(partition, selector.entries, [*lowered.inputs, *lowered.outputs], target, memory)
+
+    return PartitionCompiler("jit", declines, compile_partition, priority)
+
+
+def _integer_weights_vary(node: Node) -> str | None:
+    """Byte products read their weights packed, which happens once."""
+    position = {"MatMulInteger": 1, "ConvInteger": 1, "QLinearMatMul": 3, "QLinearConv": 3}.get(node.op_type)
+    weights = None if position is None else node.input(position)
+    if weights is None or (
+        weights.constant is not None
+        and weights.constant.size > 1
+        and (weights.constant.ndim == 2 or "Conv" in node.op_type)
+    ):
+        return None
+    return "its weights are not one constant matrix"

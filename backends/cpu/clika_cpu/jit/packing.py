@@ -1,0 +1,64 @@
+"""Weight packers: they lay constants out in the order in which the generated loops read them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from clika_core.backend import Array, Device, WeightPacker
+from clika_cpu.jit.codegen.values import BF16, F16, F32
+from clika_cpu.jit.runtime.memory import weight_zeros
+
+# Smaller weights stay in cache anyway, so storing them narrower would only cost the widening.
+NARROWED_BYTES = 128 << 10
+PIECE_ELEMENTS = 1 << 16
+
+
+def narrowest(weights: Array, device: Device) -> np.dtype:
+    """The smallest type that holds every weight exactly."""
+    if weights.dtype != F32 or weights.nbytes < NARROWED_BYTES:
+        return weights.dtype
+    flat = weights.ravel("K")
+    pieces = [flat[start : start + PIECE_ELEMENTS] for start in range(0, flat.size, PIECE_ELEMENTS)]
+    if not any(np.bitwise_or.reduce(piece.view(np.uint32)) & 0xFFFF for piece in pieces):
+        return BF16
+    with np.errstate(over="ignore"):
+        return F16 if all(np.array_equal(piece.astype(F16), piece) for piece in pieces) else F32
+
+
+def panels(
+    weights: Array, device: Device, groups: int, vectors: int, lanes: int, depth_group: int, dtype: np.dtype
+) -> Array:
+    """[*taps, depth, columns] as [groups, panels, taps, depth / depth_group, width, depth_group], padded with zeros."""
+    depth, columns, width = weights.shape[-2], weights.shape[-1] // groups, vectors * lanes
+    taps, count, steps = weights.shape[:-2], -(-columns // width), -(-depth // depth_group)
+    packed = weight_zeros((groups, count, *taps, steps, width, depth_group), dtype)
+    for group, panel in np.ndindex(groups, count):
+        first = group * columns + panel * width
+        source, target = weights[..., first : first + min(width, columns - panel * width)], packed[group, panel]
+        if dtype == BF16 and depth_group == 1:
+            _pair_vectors(source, target[..., 0], lanes)
+            continue
+        for phase in range(depth_group):
+            part = source[..., phase::depth_group, :]
+            target[..., : part.shape[-2], : part.shape[-1], phase] = part
+    return packed.reshape(-1)
+
+
+def _pair_vectors(source: Array, target: Array, lanes: int) -> None:
+    """Interleave each two vectors of exact bfloat16 values; an odd one at the end stays as it is."""
+    bits = np.zeros(target.shape, np.uint32)
+    bits.view(F32)[..., : source.shape[-1]] = source
+    paired = target.shape[-1] // (2 * lanes) * 2 * lanes
+    pairs = bits[..., :paired].reshape(*bits.shape[:-1], -1, 2, lanes)
+    words = pairs[..., 1, :] | (pairs[..., 0, :] >> 16)
+    target[..., :paired].view(np.uint32)[...] = words.reshape(*bits.shape[:-1], -1)
+    target[..., paired:].view(np.uint16)[...] = bits[..., paired:] >> 16
+
+
+def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
+    packed = weight_zeros(weights.shape, dtype)
+    packed[...] = weights
+    return packed.reshape(-1)
+
+
+PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in (narrowest, panels, dense)]

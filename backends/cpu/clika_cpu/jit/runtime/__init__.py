@@ -1,0 +1,1 @@
+"""What runs the generated code: linking, the worker pool, the step table and memory."""

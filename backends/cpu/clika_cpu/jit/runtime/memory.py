@@ -1,0 +1,117 @@
+"""Memory for arenas, outputs and packed weights. Fresh pages are slow, so blocks are reused; big ones use huge pages."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from clika_core.backend import Array
+
+HUGE_PAGE = 2 << 20
+SLAB_BYTES = 32 << 20
+#: Smaller outputs come straight from numpy, whose allocator keeps them warm.
+POOLED_BYTES = 64 << 10
+#: The runs after which memory that none of them needed is given back.
+PATIENCE = 16
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size} bytes") from error
+
+
+def _block(size: int, *, huge_from: int = 0) -> Array:
+    """Zeroed bytes that start on a huge page's boundary."""
+    pages = _map(size + 2 * HUGE_PAGE)
+    whole = np.frombuffer(pages, np.uint8)
+    skip = -whole.ctypes.data % HUGE_PAGE
+    if size - huge_from >= HUGE_PAGE // 2:
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, skip)
+    return whole[skip : skip + size]
+
+
+class _Slabs:
+    """Weights lie side by side in large blocks, each of which is freed with the last weight in it."""
+
+    def __init__(self) -> None:
+        self._rest: list[tuple[weakref.ref[Array], int, int]] = []
+
+    def zeros(self, shape: Sequence[int], dtype: np.dtype) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < POOLED_BYTES:
+            small = np.zeros(size + 64, np.uint8)
+            return small[-small.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+        whole, start, end = None, 0, 0
+        with contextlib.suppress(IndexError):
+            reference, start, end = self._rest.pop()
+            whole = reference()
+        if whole is None or start + size > end:
+            block = _block(max(size, SLAB_BYTES))
+            assert isinstance(whole := block.base, np.ndarray)
+            start = block.ctypes.data - whole.ctypes.data
+            end = start + len(block)
+        self._rest.append((weakref.ref(whole), start + -(-size // 64) * 64, end))
+        return whole[start : start + size].view(dtype).reshape(shape)
+
+
+weight_zeros = _Slabs().zeros
+
+
+class _Lease(np.ndarray):
+    """The base of a pooled output. It hands its pages back when the last view of them dies."""
+
+    home: tuple[weakref.ref[Memory], mmap.mmap]
+
+    def __del__(self) -> None:
+        owner, pages = getattr(self, "home", (lambda: None, None))
+        if (memory := owner()) is not None:
+            memory.spare.setdefault(len(pages), []).append(pages)
+
+
+class Memory:
+    """The arenas and spare output blocks of one graph. Each run in progress holds an arena of its own."""
+
+    def __init__(self) -> None:
+        self.arenas: list[Array] = []
+        self.spare: dict[int, list[mmap.mmap]] = {}
+        self.programs = 0
+        #: The most arena bytes asked for since the last review, and the calls left until the next.
+        self.peak = self.countdown = 0
+        self._wanted: set[int] = set()
+
+    def new_arena(self, size: int, scratch: int) -> Array:
+        """With room to spare, since sizes often grow a little from run to run."""
+        return _block(size + (size - scratch) // 4, huge_from=scratch)
+
+    def output(self, shape: Sequence[int], dtype: np.dtype, size: int) -> Array:
+        if size < POOLED_BYTES:
+            return np.empty(shape, dtype)
+        step = 1 << (size.bit_length() - 3)
+        capacity = -(-size // step) * step
+        self._wanted.add(capacity)
+        try:
+            pages = self.spare[capacity].pop()
+        except LookupError:
+            pages = _map(capacity)
+        lease = _Lease(capacity, np.uint8, pages)
+        lease.home = weakref.ref(self), pages
+        return np.ndarray(shape, dtype, lease)
+
+    def review(self) -> None:
+        """Give back what recent runs have had no use for."""
+        self.countdown = PATIENCE * self.programs
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self.arenas)):
+                if len(arena := self.arenas.pop(0)) <= 2 * self.peak + SLAB_BYTES:
+                    self.arenas.append(arena)
+        for capacity in self.spare.copy().keys() - self._wanted:
+            self.spare.pop(capacity, None)
+        self.peak, self._wanted = 0, set()

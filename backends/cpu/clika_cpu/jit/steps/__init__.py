@@ -1,0 +1,1 @@
+"""One generator for each kind of step. Each reads like the loops that it emits."""

@@ -1,0 +1,199 @@
+"""Attention in tiles, so that the scores never leave the cache.
+
+Vectors run across the queries. Keys and values are then read in place, one number at a time, and the softmax
+needs no step across lanes. A few queries, as in decoding, get dot products along the depth instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
+
+from clika_core.loops import Expr, Shape, Store, View, accumulator
+from clika_cpu.jit.codegen import functions, operations
+from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv, finish
+from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
+from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, row_tiles
+
+# A block of scores shares the first-level cache with the queries and the running results.
+BLOCK_KEYS = 48
+FEW_QUERIES = 3
+FEW_BLOCK_KEYS = 256
+_LOWEST = float(np.finfo(np.float32).min)
+_FLOATS = Arithmetic(F32, F32)
+
+
+@attrs.frozen
+class AttentionStep(Step):
+    """`q`, `k` and `v` are contiguous along the depth. `turned_score` reads its masks contiguously along the queries."""
+
+    shape: Shape
+    stores: tuple[Store, ...]
+    q: View
+    k: View
+    v: View
+    score: Expr
+    turned_score: Expr
+    nan_to_zero: bool
+
+    @property
+    def name(self) -> str:
+        return "attention"
+
+    def emit(self, k: Kernel) -> None:
+        _Emitter(self, k).emit()
+
+
+class _Emitter:
+    def __init__(self, step: AttentionStep, k: Kernel) -> None:
+        self.step, self.k, self.lanes = step, k, k.target.lanes
+        self.vectors = next(iter(_FLOATS.heights(k.target)))
+        self.queries, self.keys = k.dim(step.shape[1]), k.dim(step.k.shape[1])
+        assert isinstance(depth := step.k.shape[2], int) and isinstance(value_depth := step.v.shape[2], int)
+        self.depth, self.value_depth = depth, value_depth
+        width = self.vectors * self.lanes
+        self.turned_queries = k.scratch(F32, (depth + self.lanes) * width)
+        self.scores = k.scratch(F32, max(BLOCK_KEYS * width, FEW_BLOCK_KEYS))
+        self.results = k.scratch(F32, (value_depth + self.lanes) * width)
+
+    def emit(self) -> None:
+        k, lanes, width, batches = self.k, self.lanes, self.vectors * self.lanes, self.k.dim(self.step.shape[0])
+        cycles = batches * (self.queries + 3) * (self.keys + 8) * (self.depth + self.value_depth) // (2 * lanes)
+        self.batch, block = k.task([batches, ceildiv(self.queries, width)], cycles)
+        first = block * width
+        count = k.min(self.queries - first, width)
+        static = self.queries if isinstance(self.queries, int) else None
+        wide = width - lanes
+        always_wide = static is not None and (static % width == 0 or static % width > wide)
+        for is_wide in k.cases(always_wide or ((static is None or static > wide) and count > wide)):
+            if is_wide:
+                self._block(first, count, self.vectors)
+                continue
+            for start in k.loop(0, count, lanes):
+                left = k.min(count - start, lanes)
+                for is_few in k.cases((static is None or 0 < static % lanes <= FEW_QUERIES) and left <= FEW_QUERIES):
+                    if not is_few:
+                        self._block(first + start, left, 1)
+                        continue
+                    for query in k.loop(0, left):
+                        self._single(first + start + query)
+
+    def _block(self, first: Index, count: Index, vectors: int) -> None:
+        k, step, lanes, width = self.k, self.step, self.lanes, vectors * self.lanes
+        height = _FLOATS.heights(k.target)[vectors]
+        masks = [k.first_lanes(count - j * lanes, lanes) if j == vectors - 1 else None for j in range(vectors)]
+        self._turn_queries(first, count, vectors)
+        for at in k.loop(0, (self.value_depth + lanes - 1) // lanes * lanes * width, lanes):
+            (self.results + at).store(k.constant(0, F32, lanes))
+        peaks, totals = ([k.variable(k.constant(n, F32, lanes)) for _ in masks] for n in (_LOWEST, 0))
+
+        def lines(memory: Pointer) -> Callable[[Index], Sequence[Value]]:
+            return lambda line: _FLOATS.columns(memory + line * width, vectors, lanes)
+
+        for start in k.loop(0, self.keys, BLOCK_KEYS):
+            keys = k.min(self.keys - start, BLOCK_KEYS)
+            for key in k.loop(0, keys, height):
+                tile = Tile(k, _FLOATS, height, vectors)
+                rows = [k.at(step.k, self.batch, start + k.min(key + i, keys - 1)) for i in range(height)]
+                tile.accumulate(self.depth, rows, 1, lines(self.turned_queries))
+                tile.store(self.scores + key * width, width)
+            before = [peak.get() for peak in peaks]
+            for key in k.loop(0, keys):
+                for j, (peak, mask) in enumerate(zip(peaks, masks, strict=True)):
+                    place = self.scores + (key * width + j * lanes)
+                    known = {accumulator(F32): place.load(lanes)}
+                    point = Point(k, [self.batch, first + j * lanes, start + key], 1, lanes, mask, known)
+                    place.store(score := point.value(step.turned_score).spread(lanes))
+                    peak.set(k.max(peak.get(), score))
+            fading = [functions.exp_of_negative(old - peak.get()) for old, peak in zip(before, peaks, strict=True)]
+            for total, factor in zip(totals, fading, strict=True):
+                total.set(total.get() * factor)
+            for key in k.loop(0, keys):
+                for j, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+                    place = self.scores + (key * width + j * lanes)
+                    place.store(weight := functions.exp_of_negative(place.load(lanes) - peak.get()))
+                    total.set(total.get() + weight)
+            for row, rows_here in row_tiles(k, self.value_depth, height):
+                tile, values = Tile(k, _FLOATS, rows_here, vectors), k.at(step.v, self.batch, start) + row
+                tile.load(self.results + row * width, width, fading)
+                stride = k.dim(step.v.strides.axes[1][0].stride if step.v.strides.axes[1] else 0)
+                tile.accumulate(keys, [values + i for i in range(rows_here)], stride, lines(self.scores))
+                tile.store(self.results + row * width, width)
+        for j, total in enumerate(totals):
+            (self.scores + j * lanes).store(total.get())
+        self._finish_block(first, count, width)
+
+    def _turn_queries(self, first: Index, count: Index, vectors: int) -> None:
+        k, lanes = self.k, self.lanes
+        for top in k.loop(0, vectors * lanes, lanes):
+            rows = [k.at(self.step.q, self.batch, first + k.min(top + i, count - 1)) for i in range(lanes)]
+            for at in k.loop(0, self.depth, lanes):
+                mask = None if self.depth % lanes == 0 else k.first_lanes(self.depth - at, lanes)
+                for i, vector in enumerate(operations.transposed([(row + at).load(lanes, mask) for row in rows])):
+                    (self.turned_queries + ((at + i) * (vectors * lanes) + top)).store(vector)
+
+    def _finish_block(self, first: Index, count: Index, width: int) -> None:
+        k, lanes = self.k, self.lanes
+        square = k.local(F32, lanes * lanes)
+        for top in k.loop(0, count, lanes):
+            total = (self.scores + top).load(lanes)
+            for at in k.loop(0, self.value_depth, lanes):
+                columns = [(self.results + ((at + i) * width + top)).load(lanes) for i in range(lanes)]
+                for i, vector in enumerate(operations.transposed([self._normalized(c, total) for c in columns])):
+                    (square + i * lanes).store(vector)
+                mask = None if self.value_depth % lanes == 0 else k.first_lanes(self.value_depth - at, lanes)
+                for row in k.loop(0, k.min(count - top, lanes)):
+                    finish(
+                        self.step.stores, [self.batch, first + top + row, at], (square + row * lanes).load(lanes), mask
+                    )
+
+    def _normalized(self, result: Value, total: Value) -> Value:
+        """The total is 0 if every score is minus infinity, and NaN if any is NaN or plus infinity."""
+        quotient = result * (1.0 / total)
+        return self.k.select(total > 0.0 if self.step.nan_to_zero else self.keys > 0, quotient, 0.0)
+
+    def _single(self, query: Index) -> None:
+        k, step, lanes = self.k, self.step, self.lanes
+        depths = [(at, k.first_lanes(self.depth - at, lanes)) for at in range(0, self.depth, lanes)]
+        outputs = [(at, k.first_lanes(self.value_depth - at, lanes)) for at in range(0, self.value_depth, lanes)]
+        parts = [(k.at(step.q, self.batch, query) + at).load(lanes, mask) for at, mask in depths]
+        zero = k.constant(0, F32, lanes)
+        results, total, peak = (
+            [k.variable(zero) for _ in outputs],
+            k.variable(zero),
+            k.variable(k.constant(_LOWEST, F32)),
+        )
+        for start in k.loop(0, self.keys, FEW_BLOCK_KEYS):
+            keys = k.min(self.keys - start, FEW_BLOCK_KEYS)
+            for key in k.loop(0, keys):
+                row, dot = k.at(step.k, self.batch, start + key), zero
+                for part, (at, mask) in zip(parts, depths, strict=True):
+                    dot = k.fma(part, (row + at).load(lanes, mask), dot)
+                self.scores[key] = operations.across("add", dot)
+            before = peak.get()
+            peaks = k.variable(before.spread(lanes))
+            for key in k.loop(0, keys, lanes):
+                mask = k.first_lanes(k.value(keys - key), lanes)
+                known = {accumulator(F32): (self.scores + key).load(lanes, mask)}
+                score = Point(k, [self.batch, query, start + key], 2, lanes, mask, known).value(step.score)
+                assert mask is not None
+                (self.scores + key).store(score := k.select(mask, score, -np.inf))
+                peaks.set(k.max(peaks.get(), score))
+            peak.set(operations.across("max", peaks.get()))
+            fading = functions.exp_of_negative(before - peak.get())
+            for variable in (total, *results):
+                variable.set(variable.get() * fading)
+            for key in k.loop(0, keys, lanes):
+                (self.scores + key).store(
+                    weight := functions.exp_of_negative((self.scores + key).load(lanes) - peak.get())
+                )
+                total.set(total.get() + weight)
+            for key in k.loop(0, keys):
+                row = k.at(step.v, self.batch, start + key)
+                for result, (at, mask) in zip(results, outputs, strict=True):
+                    result.set(k.fma(self.scores[key], (row + at).load(lanes, mask), result.get()))
+        whole = operations.across("add", total.get())
+        for result, (at, mask) in zip(results, outputs, strict=True):
+            finish(step.stores, [self.batch, query, at], self._normalized(result.get(), whole), mask)

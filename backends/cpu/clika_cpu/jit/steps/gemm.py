@@ -1,0 +1,259 @@
+"""Matrix products, and convolutions as matrix products whose rows are found through a table of pointers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from clika_core.loops import Dim, Shape, Store, View, Window, dims
+from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.values import I64, U8, U64, Index, Pointer, Value
+from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, row_tiles
+from clika_cpu.jit.target import Target
+
+# The part of a panel that is reused across rows must stay in the second-level cache, beside the next one.
+PANEL_BYTES = 256 << 10
+BLOCK_ROWS = 240
+BLOCK_POINTERS = 1 << 16
+# Weights up to this size stay in cache as a whole, so one task takes its rows through all of them.
+RESIDENT_BYTES = 160 << 10
+TASKS_PER_THREAD = 4
+CACHE_LINE = 64
+
+
+@attrs.frozen
+class Pixels:
+    """The rows of a convolution: one for each output position, reading `x` through `windows`."""
+
+    windows: tuple[Window, ...]
+    #: The batch, then the output's spatial extents.
+    grid: Shape
+    groups: int
+    #: One tap's worth of the padding value, if any window reaches outside.
+    outside: View | None
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.size for window in self.windows)
+
+
+def choose_vectors(arithmetic: Arithmetic, target: Target, columns: Dim, rows: Dim, threads: int) -> int:
+    """The tile's width that wastes least: on columns past the end, on loads, and on threads left without a panel."""
+    lanes, heights = arithmetic.lanes(target), arithmetic.heights(target)
+    width, height = dims.nominal(columns), dims.nominal(rows, 1)
+
+    def cost(vectors: int) -> float:
+        panels, tall = -(-width // (vectors * lanes)), heights[vectors]
+        loads = (vectors + tall) / (vectors * tall)
+        uneven = -(-panels // threads) * threads / panels if height < 4 * tall and panels >= threads else 1
+        short = 1 + 1 / height if 0 < height % tall * vectors < 8 and height > 1 else 1
+        return panels * vectors * (1 + 0.25 * loads + (vectors == 1) * 0.2) * (1 + (uneven - 1) / 2) * short
+
+    return min(heights, key=cost)
+
+
+@attrs.frozen
+class GemmStep(Step):
+    """The shape is [batch, rows, columns]. `b` is packed in panels, or else is [batch, taps * depth, columns].
+
+    Without `pixels`, `a` is [batch, rows, depth]. With them, it is the convolution's input.
+    """
+
+    shape: Shape
+    stores: tuple[Store, ...]
+    a: View
+    b: View
+    depth: Dim
+    packed: bool
+    vectors: int
+    threads: int
+    pixels: Pixels | None = None
+
+    @property
+    def name(self) -> str:
+        kind = "matmul" if self.pixels is None else "convolution"
+        return kind if self.b.dtype == self.a.dtype and self.a.dtype.itemsize >= 4 else f"{kind}.{self.b.dtype}"
+
+    def emit(self, k: Kernel) -> None:
+        _Emitter(self, k).emit()
+
+
+class _Emitter:
+    def __init__(self, step: GemmStep, k: Kernel) -> None:
+        self.step, self.k, self.pixels = step, k, step.pixels
+        self.arithmetic = arithmetic = Arithmetic(step.a.dtype, step.b.dtype)
+        self.lanes = arithmetic.lanes(k.target)
+        self.height, self.width = arithmetic.heights(k.target)[step.vectors], step.vectors * self.lanes
+        self.groups, self.taps = (step.pixels.groups, step.pixels.taps) if step.pixels else (1, 1)
+        self.batch, self.rows, self.columns = k.dims((*step.shape[:2], step.shape[2] // self.groups))
+        self.steps = k.dim(dims.ceildiv(step.depth, arithmetic.group))
+        self.step_elements = self.width * arithmetic.group
+        self.panels = ceildiv(self.columns, self.width)
+        self.panel_elements = self.steps * (self.taps * self.step_elements)
+        self.is_linear = step.pixels is None and step.a.strides.stride(1) is not None
+        self.row_pointers = self.taps if step.pixels and step.pixels.outside else 1
+        self.block_rows = max(min(BLOCK_ROWS, BLOCK_POINTERS // self.row_pointers) // self.height, 1) * self.height
+        self.sums = k.scratch(arithmetic.sums, self.block_rows * self.width)
+        self.table = k.scratch(I64, self.block_rows * self.row_pointers)
+        self._cut_depth()
+
+    def _cut_depth(self) -> None:
+        """A segment is one tap's depth, or an equal piece of it. A pass adds as many segments as stay in cache."""
+        step_bytes = self.step_elements * self.step.b.dtype.itemsize
+        most, self.pieces, self.pass_segments = PANEL_BYTES // step_bytes, 1, self.taps
+        if isinstance(self.steps, int) and self.steps * self.taps > 1.5 * most:
+            least = -(-self.steps // most)
+            self.pieces = next((n for n in range(least, 3 * least) if self.steps % n == 0), 1)
+            passes = -(-self.steps * self.taps // most)
+            self.pass_segments = -(-self.taps * self.pieces // passes)
+        self.segments, self.segment_steps = self.taps * self.pieces, self.steps // self.pieces
+        self.is_one_pass = self.pass_segments >= self.segments
+
+    def emit(self) -> None:
+        k, threads = self.k, self.step.threads
+        weights = self.panels * self.panel_elements * self.step.b.dtype.itemsize
+        is_resident = isinstance(weights, int) and weights <= RESIDENT_BYTES
+        tiles = ceildiv(self.rows, self.height)
+        # Tiles are dealt evenly to blocks, and those of a block to its parts; threads meet in a panel only if they must.
+        wanted = TASKS_PER_THREAD * threads if threads > 1 else 1
+        spanning = is_resident and tiles >= wanted
+        sweeps = k.select(spanning, 1, self.panels) if isinstance(spanning, Value) else 1 if spanning else self.panels
+        blocks = ceildiv(tiles, self.block_rows // self.height)
+        others = k.max(self.batch * self.groups * blocks * sweeps, 1)
+        parts = k.max(k.min(ceildiv(wanted, others), tiles // 2), 1)
+        cycles = (
+            self.batch * self.groups * self.panels * (self.rows + 3) * (self.steps * self.taps + 4) * self.step.vectors
+        )
+        batch, group, block, sweep, part = k.task([self.batch, self.groups, blocks, sweeps, parts], cycles // 2)
+        piece, pieces = block * parts + part, k.max(blocks * parts, 1)
+        first, end = (k.min(tiles * n // pieces * self.height, self.rows) for n in (piece, piece + 1))
+        if not self.is_linear:
+            self._fill_table(batch, group, first, end - first)
+        each = self.panels // k.max(sweeps, 1)
+        for panel in k.loop(0, each):
+            self._panel(
+                batch, group, sweep * each + panel, first, end - first, prefetch=self.step.packed and not is_resident
+            )
+
+    def _fill_table(self, batch: Index, group: Index, first: Index, count: Index) -> None:
+        k, a, pixels = self.k, self.step.a, self.pixels
+        for row in k.loop(0, count):
+            if pixels is None:
+                self.table[row] = k.at(a, batch, first + row).address
+                continue
+            image, *position = k.unravel(first + row, k.dims(pixels.grid))
+            corner = [at * w.stride - k.dim(w.before) for at, w in zip(position, pixels.windows, strict=True)]
+            origin = k.at(a, image, *corner, group * k.dim(self.step.depth))
+            if pixels.outside is None:
+                self.table[row] = origin.address
+                continue
+            for tap in k.loop(0, self.taps, unroll=9):
+                shifts = self._shifts(tap)
+                places = zip(corner, shifts, k.dims(a.shape[1:]), strict=False)
+                tests = (k.value(at + shift).bits_as(U64) < size for at, shift, size in places)
+                inside = functools.reduce(Value.__and__, tests)
+                address = (origin + self._tap_offset(shifts)).address
+                self.table[row * self.taps + tap] = k.select(inside, address, k.start(pixels.outside).address)
+
+    def _shifts(self, tap: Index) -> list[Index]:
+        windows = self.pixels.windows if self.pixels else ()
+        digits = self.k.unravel(tap, [window.size for window in windows])
+        return [digit * window.dilation for digit, window in zip(digits, windows, strict=True)]
+
+    def _tap_offset(self, shifts: Sequence[Index]) -> Index:
+        return self.k.offset(self.step.a.strides.axes[1:], shifts)
+
+    def _panel(self, batch: Index, group: Index, panel: Index, first: Index, count: Index, prefetch: bool) -> None:
+        k, step = self.k, self.step
+        column = group * self.columns + panel * self.width
+        if step.packed:
+            weights = k.start(step.b) + (group * self.panels + panel) * self.panel_elements
+        else:
+            weights = k.at(step.b, batch, 0, column)
+        for begin in k.loop(0, self.segments, self.pass_segments):
+            end = k.min(begin + self.pass_segments, self.segments)
+            for row, height in row_tiles(k, count, self.height, self.rows):
+                tile = Tile(k, self.arithmetic, height, step.vectors)
+                sums = self.sums if self.is_one_pass else self.sums + row * self.width
+                for is_continued in k.cases(begin > 0):
+                    if is_continued:
+                        tile.load(sums, self.width)
+                for segment in k.loop(begin, end):
+                    rows, stride = self._rows(batch, first, row, height, segment)
+                    ahead = self._ahead(weights, row, count, begin, segment) if prefetch else None
+                    tile.accumulate(self.segment_steps, rows, stride, self._columns(weights, panel, segment, ahead))
+                tile.store(sums, self.width)
+                if self.is_one_pass:
+                    self._finish(batch, panel, column, first + row, height)
+        if not self.is_one_pass:
+            self._finish(batch, panel, column, first, count)
+
+    def _rows(self, batch: Index, first: Index, row: Index, height: int, segment: Index) -> tuple[list[Pointer], Index]:
+        k, a = self.k, self.step.a
+        tap, piece = k.unravel(segment, [self.taps, self.pieces])
+        stride = k.dim(a.strides.axes[-1][0].stride * self.arithmetic.group if a.strides.axes[-1] else 0)
+        offset = piece * self.segment_steps * stride
+        if self.is_linear:
+            top = k.at(a, batch, first + row) + offset
+            return [top + k.offset(a.strides.axes[1:], [i]) for i in range(height)], stride
+        if self.row_pointers == 1:
+            tap, offset = 0, offset + self._tap_offset(self._shifts(tap))
+        entries = self.table + (row * self.row_pointers + tap)
+        return [k.pointer(entries[i * self.row_pointers], a.dtype) + offset for i in range(height)], stride
+
+    def _ahead(self, weights: Pointer, row: Index, count: Index, begin: Index, segment: Index) -> tuple[Pointer, Index]:
+        """While a pass is reused across tiles, each tile fetches its share of the next pass: from where, how fast."""
+        k, step_bytes = self.k, self.step_elements * self.step.b.dtype.itemsize
+        pace = k.min(ceildiv(step_bytes, k.max(ceildiv(count, self.height), 1)), CACHE_LINE)
+        end = k.min(begin + self.pass_segments, self.segments)
+        done = (row // self.height * (end - begin) + (segment - begin)) * self.segment_steps
+        return weights.to(U8) + (end * self.segment_steps * step_bytes + done * pace), pace
+
+    def _columns(
+        self, weights: Pointer, panel: Index, segment: Index, ahead: tuple[Pointer, Index] | None
+    ) -> Callable[[Index], Sequence[Value]]:
+        k, step = self.k, self.step
+
+        def packed(at: Index) -> Sequence[Value]:
+            if ahead is not None:
+                (ahead[0] + at * ahead[1]).prefetch()
+            start = weights + segment * self.segment_steps * self.step_elements
+            return self.arithmetic.columns(start + at * self.step_elements, step.vectors, self.lanes)
+
+        is_whole = isinstance(self.columns, int) and self.columns % self.width == 0
+        left = self.width if is_whole or step.packed else self.columns - panel * self.width
+        masks = [k.first_lanes(k.max(left - j * self.lanes, 0), self.lanes) for j in range(step.vectors)]
+
+        def plain(at: Index) -> Sequence[Value]:
+            line = weights + k.offset(step.b.strides.axes[1:], [segment * self.segment_steps + at])
+            return [(line + j * self.lanes).load(self.lanes, mask) for j, mask in enumerate(masks)]
+
+        return packed if step.packed else plain
+
+    def _finish(self, batch: Index, panel: Index, column: Index, first: Index, count: Index) -> None:
+        k, lanes = self.k, self.lanes
+        aligned = self.groups == 1 or (isinstance(self.columns, int) and self.columns % lanes == 0)
+        for valid in self._valid_columns(panel):
+            for row in k.loop(0, count):
+                for start, mask in panel_vectors(k, valid, lanes):
+                    sums = (self.sums + (row * self.width + start)).load(lanes)
+                    finish(self.step.stores, [batch, first + row, column + start], sums, mask, aligned)
+
+    def _valid_columns(self, panel: Index) -> Iterator[Index]:
+        """How many of a panel's columns exist; a known last panel gets code of its own."""
+        if not isinstance(self.columns, int):
+            yield self.k.min(self.columns - panel * self.width, self.width)
+            return
+        rest = self.columns % self.width
+        for is_full in self.k.cases(not rest or (self.columns > rest and panel < self.columns // self.width)):
+            yield self.width if is_full else rest
+
+
+def panel_vectors(k: Kernel, count: Index, lanes: int) -> Iterator[tuple[Index, Value | None]]:
+    """The vectors of a row of results, written out if their number is known."""
+    if isinstance(count, int):
+        return ((start, k.first_lanes(count - start, lanes)) for start in range(0, count, lanes))
+    return ((start, k.first_lanes(count - start, lanes)) for start in k.loop(0, count, lanes))

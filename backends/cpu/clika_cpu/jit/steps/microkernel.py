@@ -1,0 +1,153 @@
+"""The register tile at the heart of every matrix product: a few rows times a few vectors of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from clika_cpu.jit.codegen.function import Function
+from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32, U8, U16, Index, Pointer, Value
+from clika_cpu.jit.target import Target
+
+UNROLL = 4
+
+
+@attrs.frozen
+class Arithmetic:
+    """How one multiply-add is done. `left` is the rows' type, and `right` the type that the columns are stored in."""
+
+    left: np.dtype
+    right: np.dtype
+
+    @property
+    def sums(self) -> np.dtype:
+        return I32 if self.left == U8 else F32 if self.left == BF16 else self.left
+
+    @property
+    def group(self) -> int:
+        """How many neighbours along the depth one instruction multiplies."""
+        return max(4 // self.left.itemsize, 1)
+
+    def lanes(self, target: Target) -> int:
+        return target.lanes * 4 // self.sums.itemsize
+
+    def heights(self, target: Target) -> dict[int, int]:
+        """For each width of a tile in vectors, its rows: as many as the registers hold beside the operands."""
+        if self.left == U8 and not target.has_byte_dot:
+            return {2: 4, 1: 8} if target.registers == 16 else {3: 6, 2: 8, 1: 12}
+        if target.registers == 16:
+            return {2: 6, 3: 4, 1: 10}
+        return {4: 6, 3: 8, 5: 5, 2: 12, 1: 12} if target.is_x86 else {4: 5, 3: 7, 2: 8, 1: 12}
+
+    def row_value(self, place: Pointer, lanes: int) -> Value:
+        return (place if self.group == 1 else place.to(I32)).load().spread(lanes)
+
+    def columns(self, place: Pointer, vectors: int, lanes: int) -> list[Value]:
+        """One step along the depth of a packed panel."""
+        if self.group > 1:
+            return [(place.to(I32) + j * lanes).load(lanes) for j in range(vectors)]
+        if self.right != BF16:
+            return [(place + j * lanes).load(lanes).cast(self.sums) for j in range(vectors)]
+        # Two vectors share each word, so that a shift or a mask widens them.
+        words = [(place.to(I32) + j * lanes).load(lanes) for j in range(vectors // 2)]
+        paired = [half.bits_as(F32) for word in words for half in (word << 16, word & -0x10000)]
+        return paired + [(place + (vectors - 1) * lanes).load(lanes).cast(F32)] * (vectors % 2)
+
+    def multiply_add(self, row: Value, column: Value, total: Value) -> Value:
+        f, bits = total.f, 32 * total.lanes
+        if self.group == 1:
+            return f.fma(row, column, total)
+        if self.left == BF16:
+            halves = f"<{2 * total.lanes} x bfloat>"
+            a, b = (f"{halves} {f.compute(F16, 1, f'bitcast {x} to {halves}').name}" for x in (column, row))
+            return f.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", total, total, a, b)
+        if f.target.has_byte_dot:
+            name = f"llvm.x86.avx512.vpdpbusd.{bits}" if f.target.is_x86 else "llvm.aarch64.neon.usdot.v4i32.v16i8"
+            return f.call(name, total, total, row.bits_as(U8), column.bits_as(I8))
+        # In 16-bit lanes, even and odd bytes apart: the instruction for bytes would saturate.
+        unsigned, signed = row.bits_as(U16), column.bits_as(I16)
+        return total + _pair_sums(unsigned & 0xFF, (signed << 8) >> 8) + _pair_sums(unsigned >> 8, signed >> 8)
+
+
+def _pair_sums(a: Value, b: Value) -> Value:
+    f, lanes = a.f, a.lanes // 2
+    if f.target.is_x86:
+        name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        return f.call(name, f.constant(0, I32, lanes), a, b, pure=True)
+    products = (a.bits_as(I16) * b).cast(I32)
+    return products.pick(range(0, 2 * lanes, 2)) + products.pick(range(1, 2 * lanes, 2))
+
+
+class Tile:
+    """The sums of `rows` by `vectors`, in registers."""
+
+    def __init__(self, f: Function, arithmetic: Arithmetic, rows: int, vectors: int) -> None:
+        self._f, self._arithmetic, self._vectors = f, arithmetic, vectors
+        self.lanes = arithmetic.lanes(f.target)
+        zero = f.constant(0, arithmetic.sums, self.lanes)
+        self._sums = [[f.variable(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def accumulate(
+        self, steps: Index, rows: Sequence[Pointer], stride: Index, columns: Callable[[Index], Sequence[Value]]
+    ) -> None:
+        """Add `steps` outer products. The rows advance by `stride` elements at each."""
+        f = self._f
+        unroll = steps if isinstance(steps, int) and 0 < steps < 2 * UNROLL else UNROLL
+        whole = steps - steps % unroll if isinstance(steps, int) else 0
+        for first in f.loop(0, whole, unroll):
+            self._add(first, unroll, rows, stride, columns)
+        for step in f.loop(whole, steps, unroll=UNROLL):
+            self._add(step, 1, rows, stride, columns)
+
+    def _add(
+        self,
+        first: Index,
+        count: int,
+        rows: Sequence[Pointer],
+        stride: Index,
+        columns: Callable[[Index], Sequence[Value]],
+    ) -> None:
+        sums = [[total.get() for total in line] for line in self._sums]
+        starts = [row + first * stride for row in rows]
+        for step in range(count):
+            vectors = columns(first + step)
+            for line, start in zip(sums, starts, strict=True):
+                value = self._arithmetic.row_value(start + step * stride, self.lanes)
+                line[:] = (self._arithmetic.multiply_add(value, *pair) for pair in zip(vectors, line, strict=True))
+        for variables, line in zip(self._sums, sums, strict=True):
+            for variable, total in zip(variables, line, strict=True):
+                variable.set(total)
+
+    def load(self, memory: Pointer, pitch: Index, factors: Sequence[Value] | None = None) -> None:
+        for i, line in enumerate(self._sums):
+            for j, variable in enumerate(line):
+                total = (memory + i * pitch + j * self.lanes).load(self.lanes)
+                variable.set(total if factors is None else total * factors[j])
+
+    def store(self, memory: Pointer, pitch: Index) -> None:
+        for i, line in enumerate(self._sums):
+            for j, variable in enumerate(line):
+                (memory + i * pitch + j * self.lanes).store(variable.get())
+
+
+def row_tiles(f: Function, count: Index, height: int, total: Index | None = None) -> Iterator[tuple[Index, int]]:
+    """Cover `count` rows with tiles, giving the first row and the height of each. No tile reaches past the end.
+
+    Where `count` is a piece of a known `total`, cut at multiples of `height`, only one short tile can occur.
+    """
+    total = count if total is None else total
+    whole = count - count % height
+    if not isinstance(total, int) or total >= height:
+        yield from ((row, height) for row in f.loop(0, whole, height))
+    if isinstance(total, int):
+        for is_ragged in f.cases(bool(total % height) and whole < count):
+            if is_ragged:
+                yield whole, total % height
+        return
+    row = f.variable(whole)
+    for short in (size for size in (8, 4, 2, 1) if size < height):
+        with f.when(count - row.get() >= short):
+            yield row.get(), short
+            row.set(row.get() + short)

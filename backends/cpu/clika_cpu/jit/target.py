@@ -1,0 +1,67 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+
+import attrs
+import llvmlite.binding as llvm
+
+
+@attrs.frozen(cache_hash=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @classmethod
+    @functools.cache
+    def host(cls) -> Target:
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        return cls(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_supported(self) -> bool:
+        return self.has("avx2", "fma", "f16c") if self.is_x86 else self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_avx512(self) -> bool:
+        """Then masked loads and stores cost no more than plain ones."""
+        return self.has("avx512f", "avx512bw", "avx512vl", "avx512dq")
+
+    @property
+    def lanes(self) -> int:
+        """The 32-bit elements in a vector register."""
+        return 16 if self.is_avx512 else 8 if self.is_x86 else 4
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and not self.is_avx512 else 32
+
+    @property
+    def has_byte_dot(self) -> bool:
+        return self.has("avx512vnni" if self.is_avx512 else "avxvnni") if self.is_x86 else self.has("i8mm")
+
+    @property
+    def has_bf16_dot(self) -> bool:
+        return self.is_avx512 and self.has("avx512bf16")
+
+    def has(self, *features: str) -> bool:
+        return self.features.issuperset(features)
+
+    @property
+    def feature_string(self) -> str:
+        """A virtual machine may hide features that the CPU's name implies, so those are switched off by name."""
+        absent = sorted(_IMPLIED - self.features) if self.is_x86 else []
+        return ",".join([*(f"-{name}" for name in absent), *(f"+{name}" for name in sorted(self.features))])
+
+
+_IMPLIED = {
+    *("avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512cd", "avx512vnni", "avx512bf16", "avx512fp16"),
+    *("avx512vbmi", "avx512vbmi2", "avx512ifma", "avx512bitalg", "avx512vpopcntdq", "avxvnni", "avxvnniint8"),
+    *("avxvnniint16", "avxifma", "avxneconvert", "gfni", "bmi", "bmi2", "lzcnt", "movbe", "sse4a", "xop", "fma4"),
+}
