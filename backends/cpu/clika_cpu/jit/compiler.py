@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 
 import numpy as np
@@ -25,14 +26,17 @@ def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
             return "the JIT needs AVX2 or NEON"
         return _lowerer.declines(node) or _integer_weights_vary(node)
 
-    def compile_partition(partition: Partition) -> NativeProgram:
-        lowered, selector = _lowerer.lower(partition), Selector(partition, target)
-        for kernel in lowered.kernels:
-            selector.add(kernel)
-        memory = _memories.setdefault(partition.weights, Memory())
-        return NativeProgram(partition, selector.entries, [*lowered.inputs, *lowered.outputs], target, memory)
+    return PartitionCompiler("jit", declines, lambda partition: _compile(partition, target, winograd=True), priority)
 
-    return PartitionCompiler("jit", declines, compile_partition, priority)
+
+def _compile(partition: Partition, target: Target, *, winograd: bool) -> NativeProgram:
+    lowered, selector = _lowerer.lower(partition), Selector(partition, target, winograd=winograd)
+    for kernel in lowered.kernels:
+        selector.add(kernel)
+    memory = _memories.setdefault(partition.weights, Memory())
+    program = NativeProgram(partition, selector.entries, [*lowered.inputs, *lowered.outputs], target, memory)
+    program.without_winograd = functools.cache(functools.partial(_compile, partition, target, winograd=False))
+    return program
 
 
 def _integer_weights_vary(node: Node) -> str | None:

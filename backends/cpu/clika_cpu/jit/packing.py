@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from clika_core.backend import Array, Device, WeightPacker
 from clika_cpu.jit.codegen.values import BF16, F16, F32
+from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.runtime.memory import weight_zeros
 
 # Smaller weights stay in cache anyway, so storing them narrower would only cost the widening.
@@ -55,10 +58,21 @@ def _pair_vectors(source: Array, target: Array, lanes: int) -> None:
     target[..., paired:].view(np.uint16)[...] = bits[..., paired:] >> 16
 
 
+def winograd(weights: Array, device: Device, tiles: tuple[CookToom, ...], vectors: int, lanes: int) -> Array:
+    """[*taps, channels, filters] as panels of the filters' transforms."""
+    matrix = functools.reduce(np.kron, (tile.filter_matrix() for tile in tiles))
+    (channels, filters), width = weights.shape[-2:], vectors * lanes
+    packed = weight_zeros((-(-filters // width), len(matrix), channels, width), F32)
+    for panel, first in zip(packed, range(0, filters, width), strict=True):
+        part = weights[..., first : first + width].astype(np.float64, order="C").reshape(matrix.shape[1], -1)
+        panel[..., : filters - first] = np.einsum("pt,tn->pn", matrix, part).reshape(len(matrix), channels, -1)
+    return packed.reshape(-1)
+
+
 def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
     packed = weight_zeros(weights.shape, dtype)
     packed[...] = weights
     return packed.reshape(-1)
 
 
-PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in (narrowest, panels, dense)]
+PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in (narrowest, panels, winograd, dense)]

@@ -29,13 +29,15 @@ from clika_core.loops import (
     rewrite,
 )
 from clika_cpu.jit.codegen.kernel import Step
-from clika_cpu.jit.codegen.values import BF16, I32
+from clika_cpu.jit.codegen.values import BF16, F32, I32
+from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.runtime.program import Entry
 from clika_cpu.jit.steps.attention import AttentionStep
 from clika_cpu.jit.steps.gemm import GemmStep, Pixels, choose_vectors
 from clika_cpu.jit.steps.loops import loop_step
-from clika_cpu.jit.steps.microkernel import Arithmetic
+from clika_cpu.jit.steps.microkernel import FLOATS, Arithmetic
 from clika_cpu.jit.steps.windows import WindowStep
+from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles
 from clika_cpu.jit.target import Target
 
 # With this few channels, a tap is too short to pay for its own pointers, and the input is padded beforehand.
@@ -43,7 +45,8 @@ FEW_CHANNELS = 8
 
 
 class Selector:
-    def __init__(self, partition: Partition, target: Target) -> None:
+    def __init__(self, partition: Partition, target: Target, *, winograd: bool) -> None:
+        self._allows_winograd = winograd
         self.entries: list[Entry] = []
         self.target, self.weights, self.threads = target, partition.weights, partition.options.threads or 1
         self._copies: dict[Any, View] = {}
@@ -90,6 +93,8 @@ class Selector:
         assert isinstance(depth, int)
         if depth == 1 and filters == kernel.group > 1:
             return self._depthwise(kernel)
+        if self._allows_winograd and (array := w.array()) is not None and (tiles := choose_tiles(kernel, self.target)):
+            return self._winograd(kernel, array, tiles)
         overhangs = any(not (dims.at_most(window.before, 0) and dims.at_most(window.after, 0)) for window in windows)
         if overhangs and depth <= FEW_CHANNELS:
             x = self._padded(kernel)
@@ -103,6 +108,13 @@ class Selector:
             return self._gemm(flat, a, b, w.array(), None)
         outside = View.of(np.full(depth + 4, kernel.padding, x.dtype)) if overhangs else None
         return self._gemm(flat, x, w, w.array(), Pixels(windows, tuple(grid), kernel.group, outside))
+
+    def _winograd(self, kernel: Convolution, weights: Array, tiles: tuple[CookToom, ...]) -> Step:
+        count = dims.product(kernel.shape[:-1]) // math.prod(tile.outputs for tile in tiles)
+        vectors = choose_vectors(FLOATS, self.target, kernel.shape[-1], dims.nominal(count, USUAL_EXTENT), self.threads)
+        packed = View.of(self.weights.pack("jit.winograd", weights, tiles, vectors, self.target.lanes))
+        x, zeros = self._contiguous(kernel.x), View.of(np.zeros(weights.shape[-2], F32))
+        return WinogradStep(kernel.shape, kernel.stores, x, packed, zeros, kernel.windows, tiles, vectors, self.threads)
 
     def _depthwise(self, kernel: Convolution) -> Step:
         sums = I32 if kernel.x.dtype.kind in "iu" else kernel.x.dtype

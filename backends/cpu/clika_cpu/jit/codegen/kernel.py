@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import enum
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
@@ -20,6 +21,16 @@ SCRATCH_BYTES = 4 << 20
 SHARED_CYCLES = 4000
 
 
+class Outcome(enum.IntEnum):
+    """How a walk over steps ends. A step may report the last two."""
+
+    FINISHED = 0
+    PAUSED = 1
+    NOT_CONTIGUOUS = 2
+    BAD_INDEX = 3
+    NOT_FINITE = 4
+
+
 class Step(abc.ABC):
     """An attrs class whose fields determine its code; steps that differ only in their buffers share it."""
 
@@ -34,7 +45,7 @@ class Step(abc.ABC):
 class Kernel(Function):
     """`kernel(arguments, task, scratch)` does one task. Task -1 asks for their count, negated if it is not worth sharing.
 
-    The arguments are the address for reporting a bad index, then the signature's pointers, then its symbols.
+    The arguments are the address for reports, then the signature's pointers, then its symbols.
     """
 
     def __init__(self, signature: Signature, target: Target) -> None:
@@ -120,9 +131,12 @@ class Kernel(Function):
             if is_ragged:
                 yield full, self.first_lanes(stop - full, lanes)
 
+    def report_not_finite(self) -> None:
+        self.pointer(self._arguments[0]).compare_exchange(0, Outcome.NOT_FINITE.value)
+
     def report_bad_index(self, index: Value, size: Value) -> None:
         status = self.pointer(self._arguments[0])
-        with self.when(status.compare_exchange(0, 1)):
+        with self.when(status.compare_exchange(0, Outcome.BAD_INDEX.value)):
             status[1], status[2] = index, size
 
 
@@ -153,7 +167,9 @@ class Point:
         for store, value in [(store, self.value(store.value)) for store in stores]:
             offset, is_run = self._locate(store.target.strides)
             place = self.k.start(store.target) + offset
-            place.store(value.spread(self.lanes if is_run else place.lanes), self.mask)
+            lanes = self.lanes if is_run else place.lanes
+            # Along an axis of size 1, only the first lane exists.
+            place.store(value.pick([0]) if lanes < value.lanes else value.spread(lanes), self.mask)
 
     def value(self, node: Expr) -> Value:
         if node not in self.known:

@@ -6,7 +6,7 @@ import array
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -16,10 +16,10 @@ from clika_core import ClikaError, Status
 from clika_core.backend import MAX_TENSOR_BYTES, Array, Node, Partition, StepTime, invalid
 from clika_core.loops import Buffer, Dim, Signature, dims, plan_memory
 from clika_cpu.jit.codegen.function import module_text
-from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step
+from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Outcome, Step
 from clika_cpu.jit.runtime import linking
 from clika_cpu.jit.runtime.memory import POOLED_BYTES, Memory
-from clika_cpu.jit.runtime.scheduler import MAX_ARGUMENTS, Header, Outcome
+from clika_cpu.jit.runtime.scheduler import MAX_ARGUMENTS, Header
 from clika_cpu.jit.runtime.workers import MAX_THREADS, workers
 from clika_cpu.jit.target import Target
 
@@ -55,6 +55,9 @@ def source_of(step: Step, signature: Signature, target: Target) -> str:
 
 
 class NativeProgram:
+    #: The program for a run whose numbers are not all finite.
+    without_winograd: Callable[[], NativeProgram]
+
     def __init__(
         self, partition: Partition, entries: Sequence[Entry], external: Sequence[Buffer], target: Target, memory: Memory
     ) -> None:
@@ -127,10 +130,12 @@ class NativeProgram:
             self._workers.grow(self._threads)
         arrays = (arena, *inputs, *outputs)
         if times is not None:
-            self._measure(binding, arrays, times)
+            outcome = self._measure(binding, arrays, times)
         elif outcome := self._walk(binding.address, arrays, 0, 0):
-            self._carry_on(outcome, binding, arrays, 0)
+            outcome = self._carry_on(outcome, binding, arrays, 0)
         memory.arenas.append(arena)
+        if outcome:
+            return self.without_winograd()(inputs, sizes, times)
         if needed > memory.peak:
             memory.peak = needed
         memory.countdown -= 1
@@ -156,7 +161,7 @@ class NativeProgram:
         self._bindings[id(sizes)] = binding  # The binding holds `sizes`, so its id stays its own.
         return binding
 
-    def _carry_on(self, outcome: int, binding: Binding, arrays: tuple[Array, ...], clock: int) -> None:
+    def _carry_on(self, outcome: int, binding: Binding, arrays: tuple[Array, ...], clock: int) -> int:
         header = arrays[0][: 8 * Header.WORDS].view(np.int64)
         if outcome == Outcome.NOT_CONTIGUOUS:
             arrays = tuple(np.asarray(x, order="C") for x in arrays)
@@ -166,13 +171,17 @@ class NativeProgram:
         if outcome == Outcome.BAD_INDEX:
             nodes = self._steps[header[Header.STEP]][1]
             readers = [node for node in nodes if "Gather" in node.op_type or "Embed" in node.op_type] or nodes
-            index, size = header[Header.BAD_INDEX + 1 : Header.BAD_INDEX + 3]
+            index, size = header[Header.REPORT + 1 : Header.REPORT + 3]
             raise invalid(f"{' or '.join(map(str, readers))}: index {index} is out of range for a size of {size}")
+        return outcome
 
-    def _measure(self, binding: Binding, arrays: tuple[Array, ...], times: list[StepTime]) -> None:
+    def _measure(self, binding: Binding, arrays: tuple[Array, ...], times: list[StepTime]) -> int:
         stamps = np.zeros((len(self._steps), 2), np.int64)
         origin = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
-        self._carry_on(self._walk(binding.address, arrays, 0, stamps.ctypes.data), binding, arrays, stamps.ctypes.data)
+        clock = stamps.ctypes.data
+        if outcome := self._carry_on(self._walk(binding.address, arrays, 0, clock), binding, arrays, clock):
+            return outcome
         costs = iter(dims.evaluator(self._costs)(binding.sizes))
         for (name, nodes), (start, end) in zip(self._steps, (stamps / 1e9).tolist(), strict=True):
             times.append(StepTime(f"jit:{name}", nodes, origin + start, end - start, next(costs), next(costs)))
+        return outcome

@@ -8,6 +8,7 @@ import enum
 import time
 
 from clika_cpu.jit.codegen.function import Function, module_text
+from clika_cpu.jit.codegen.kernel import Outcome
 from clika_cpu.jit.codegen.values import I32, I64, Index, Pointer, Value
 from clika_cpu.jit.target import Target
 
@@ -46,16 +47,9 @@ class Seat(enum.IntEnum):
 class Header(enum.IntEnum):
     """Words at the start of an arena. The calling thread's scratch memory follows."""
 
-    BAD_INDEX = 0  # whether there was one, its value, and the size of its axis
+    REPORT = 0  # a step's outcome; for a bad index, its value and the size of its axis follow
     STEP = 3
     WORDS = 8
-
-
-class Outcome(enum.IntEnum):
-    FINISHED = 0
-    PAUSED = 1
-    BAD_INDEX = 2
-    NOT_CONTIGUOUS = 3
 
 
 def source(target: Target) -> str:
@@ -78,7 +72,7 @@ def _walk(target: Target) -> Function:
         with f.when(((f.pointer(items[i]) + fields + 6).to(I32).load() & _C_CONTIGUOUS).equals(0)):
             f.give(Outcome.NOT_CONTIGUOUS.value)
     header = f.pointer(f.pointer(items[0])[fields])
-    header[Header.BAD_INDEX] = 0
+    header[Header.REPORT] = 0
     arguments, entry, deadline = f.local(I64, MAX_ARGUMENTS), f.variable(3), f.variable(0)
     arguments[0] = header.address
     for step in f.loop(0, table[2]):
@@ -101,8 +95,8 @@ def _walk(target: Target) -> Function:
                         f.call_address(kernel, arguments.address, task, scratch)
             _timed(f, times, 2 * step + 1)
             header[Header.STEP] = step
-            with f.when(header[Header.BAD_INDEX].differs(0)):
-                f.give(Outcome.BAD_INDEX.value)
+            with f.when(header[Header.REPORT].differs(0)):
+                f.give(header[Header.REPORT])
             with f.when(tasks > 0):
                 now = _clock(f)
                 deadline.set(f.select(deadline.get() > 0, deadline.get(), now + SLICE_NANOSECONDS))

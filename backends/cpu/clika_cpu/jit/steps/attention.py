@@ -15,14 +15,13 @@ from clika_core.loops import Expr, Shape, Store, View, accumulator
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
-from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, row_tiles
+from clika_cpu.jit.steps.microkernel import FLOATS, Tile, row_tiles
 
 # A block of scores shares the first-level cache with the queries and the running results.
 BLOCK_KEYS = 48
 FEW_QUERIES = 3
 FEW_BLOCK_KEYS = 256
 _LOWEST = float(np.finfo(np.float32).min)
-_FLOATS = Arithmetic(F32, F32)
 
 
 @attrs.frozen
@@ -49,7 +48,7 @@ class AttentionStep(Step):
 class _Emitter:
     def __init__(self, step: AttentionStep, k: Kernel) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
-        self.vectors = next(iter(_FLOATS.heights(k.target)))
+        self.vectors = next(iter(FLOATS.heights(k.target)))
         self.queries, self.keys = k.dim(step.shape[1]), k.dim(step.k.shape[1])
         assert isinstance(depth := step.k.shape[2], int) and isinstance(value_depth := step.v.shape[2], int)
         self.depth, self.value_depth = depth, value_depth
@@ -82,7 +81,7 @@ class _Emitter:
 
     def _block(self, first: Index, count: Index, vectors: int) -> None:
         k, step, lanes, width = self.k, self.step, self.lanes, vectors * self.lanes
-        height = _FLOATS.heights(k.target)[vectors]
+        height = FLOATS.heights(k.target)[vectors]
         masks = [k.first_lanes(count - j * lanes, lanes) if j == vectors - 1 else None for j in range(vectors)]
         self._turn_queries(first, count, vectors)
         for at in k.loop(0, (self.value_depth + lanes - 1) // lanes * lanes * width, lanes):
@@ -90,12 +89,12 @@ class _Emitter:
         peaks, totals = ([k.variable(k.constant(n, F32, lanes)) for _ in masks] for n in (_LOWEST, 0))
 
         def lines(memory: Pointer) -> Callable[[Index], Sequence[Value]]:
-            return lambda line: _FLOATS.columns(memory + line * width, vectors, lanes)
+            return lambda line: FLOATS.columns(memory + line * width, vectors, lanes)
 
         for start in k.loop(0, self.keys, BLOCK_KEYS):
             keys = k.min(self.keys - start, BLOCK_KEYS)
             for key in k.loop(0, keys, height):
-                tile = Tile(k, _FLOATS, height, vectors)
+                tile = Tile(k, FLOATS, height, vectors)
                 rows = [k.at(step.k, self.batch, start + k.min(key + i, keys - 1)) for i in range(height)]
                 tile.accumulate(self.depth, rows, 1, lines(self.turned_queries))
                 tile.store(self.scores + key * width, width)
@@ -116,7 +115,7 @@ class _Emitter:
                     place.store(weight := functions.exp_of_negative(place.load(lanes) - peak.get()))
                     total.set(total.get() + weight)
             for row, rows_here in row_tiles(k, self.value_depth, height):
-                tile, values = Tile(k, _FLOATS, rows_here, vectors), k.at(step.v, self.batch, start) + row
+                tile, values = Tile(k, FLOATS, rows_here, vectors), k.at(step.v, self.batch, start) + row
                 tile.load(self.results + row * width, width, fading)
                 stride = k.dim(step.v.strides.axes[1][0].stride if step.v.strides.axes[1] else 0)
                 tile.accumulate(keys, [values + i for i in range(rows_here)], stride, lines(self.scores))

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from clika_core.loops import Dim, Shape, Store, View, Window, dims
 from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
-from clika_cpu.jit.codegen.values import I64, U8, U64, Index, Pointer, Value
-from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, row_tiles
+from clika_cpu.jit.codegen.values import I64, U64, Index, Pointer, Value
+from clika_cpu.jit.steps.microkernel import (
+    Arithmetic,
+    Lookahead,
+    Tile,
+    panel_columns,
+    panel_vectors,
+    row_tiles,
+    streamed,
+)
 from clika_cpu.jit.target import Target
 
 # The part of a panel that is reused across rows must stay in the second-level cache, beside the next one.
@@ -21,7 +29,6 @@ BLOCK_POINTERS = 1 << 16
 # Weights up to this size stay in cache as a whole, so one task takes its rows through all of them.
 RESIDENT_BYTES = 160 << 10
 TASKS_PER_THREAD = 4
-CACHE_LINE = 64
 
 
 @attrs.frozen
@@ -204,56 +211,32 @@ class _Emitter:
         entries = self.table + (row * self.row_pointers + tap)
         return [k.pointer(entries[i * self.row_pointers], a.dtype) + offset for i in range(height)], stride
 
-    def _ahead(self, weights: Pointer, row: Index, count: Index, begin: Index, segment: Index) -> tuple[Pointer, Index]:
-        """While a pass is reused across tiles, each tile fetches its share of the next pass: from where, how fast."""
-        k, step_bytes = self.k, self.step_elements * self.step.b.dtype.itemsize
-        pace = k.min(ceildiv(step_bytes, k.max(ceildiv(count, self.height), 1)), CACHE_LINE)
-        end = k.min(begin + self.pass_segments, self.segments)
+    def _ahead(self, weights: Pointer, row: Index, count: Index, begin: Index, segment: Index) -> Lookahead:
+        end = self.k.min(begin + self.pass_segments, self.segments)
         done = (row // self.height * (end - begin) + (segment - begin)) * self.segment_steps
-        return weights.to(U8) + (end * self.segment_steps * step_bytes + done * pace), pace
+        return Lookahead(weights + end * self.segment_steps * self.step_elements, done, ceildiv(count, self.height))
 
     def _columns(
-        self, weights: Pointer, panel: Index, segment: Index, ahead: tuple[Pointer, Index] | None
+        self, weights: Pointer, panel: Index, segment: Index, ahead: Lookahead | None
     ) -> Callable[[Index], Sequence[Value]]:
-        k, step = self.k, self.step
-
-        def packed(at: Index) -> Sequence[Value]:
-            if ahead is not None:
-                (ahead[0] + at * ahead[1]).prefetch()
-            start = weights + segment * self.segment_steps * self.step_elements
-            return self.arithmetic.columns(start + at * self.step_elements, step.vectors, self.lanes)
-
+        k, step, first = self.k, self.step, segment * self.segment_steps
+        if step.packed:
+            return streamed(self.arithmetic, weights + first * self.step_elements, step.vectors, ahead)
         is_whole = isinstance(self.columns, int) and self.columns % self.width == 0
-        left = self.width if is_whole or step.packed else self.columns - panel * self.width
+        left = self.width if is_whole else self.columns - panel * self.width
         masks = [k.first_lanes(k.max(left - j * self.lanes, 0), self.lanes) for j in range(step.vectors)]
 
         def plain(at: Index) -> Sequence[Value]:
-            line = weights + k.offset(step.b.strides.axes[1:], [segment * self.segment_steps + at])
+            line = weights + k.offset(step.b.strides.axes[1:], [first + at])
             return [(line + j * self.lanes).load(self.lanes, mask) for j, mask in enumerate(masks)]
 
-        return packed if step.packed else plain
+        return plain
 
     def _finish(self, batch: Index, panel: Index, column: Index, first: Index, count: Index) -> None:
         k, lanes = self.k, self.lanes
         aligned = self.groups == 1 or (isinstance(self.columns, int) and self.columns % lanes == 0)
-        for valid in self._valid_columns(panel):
+        for valid in panel_columns(k, panel, self.columns, self.width):
             for row in k.loop(0, count):
                 for start, mask in panel_vectors(k, valid, lanes):
                     sums = (self.sums + (row * self.width + start)).load(lanes)
                     finish(self.step.stores, [batch, first + row, column + start], sums, mask, aligned)
-
-    def _valid_columns(self, panel: Index) -> Iterator[Index]:
-        """How many of a panel's columns exist; a known last panel gets code of its own."""
-        if not isinstance(self.columns, int):
-            yield self.k.min(self.columns - panel * self.width, self.width)
-            return
-        rest = self.columns % self.width
-        for is_full in self.k.cases(not rest or (self.columns > rest and panel < self.columns // self.width)):
-            yield self.width if is_full else rest
-
-
-def panel_vectors(k: Kernel, count: Index, lanes: int) -> Iterator[tuple[Index, Value | None]]:
-    """The vectors of a row of results, written out if their number is known."""
-    if isinstance(count, int):
-        return ((start, k.first_lanes(count - start, lanes)) for start in range(0, count, lanes))
-    return ((start, k.first_lanes(count - start, lanes)) for start in k.loop(0, count, lanes))

@@ -8,10 +8,12 @@ import attrs
 import numpy as np
 
 from clika_cpu.jit.codegen.function import Function
+from clika_cpu.jit.codegen.kernel import ceildiv
 from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32, U8, U16, Index, Pointer, Value
 from clika_cpu.jit.target import Target
 
 UNROLL = 4
+CACHE_LINE = 64
 
 
 @attrs.frozen
@@ -69,6 +71,41 @@ class Arithmetic:
         # In 16-bit lanes, even and odd bytes apart: the instruction for bytes would saturate.
         unsigned, signed = row.bits_as(U16), column.bits_as(I16)
         return total + _pair_sums(unsigned & 0xFF, (signed << 8) >> 8) + _pair_sums(unsigned >> 8, signed >> 8)
+
+
+FLOATS = Arithmetic(F32, F32)
+
+
+@attrs.frozen
+class Lookahead:
+    """While weights are reused across `tiles`, each of those fetches its share of the `following` weights."""
+
+    following: Pointer
+    #: The steps along the depth that all the tiles have taken so far.
+    steps_done: Index
+    tiles: Index
+
+
+def streamed(
+    arithmetic: Arithmetic, panel: Pointer, vectors: int, ahead: Lookahead | None = None
+) -> Callable[[Index], Sequence[Value]]:
+    """The columns of a packed panel at each step along its depth."""
+    f = panel.f
+    lanes = arithmetic.lanes(f.target)
+    elements = vectors * lanes * arithmetic.group
+    lines = -(-elements * arithmetic.right.itemsize // (2 * CACHE_LINE))
+    if ahead is not None:
+        pace = f.min(ceildiv(elements * arithmetic.right.itemsize, f.max(ahead.tiles, 1)), lines * CACHE_LINE)
+        cursor = f.variable((ahead.following.to(U8) + ahead.steps_done * pace).address)
+
+    def columns(step: Index) -> Sequence[Value]:
+        if ahead is not None:
+            for line in range(lines):
+                (f.pointer(cursor.get(), U8) + line * CACHE_LINE).prefetch()
+            cursor.set(cursor.get() + pace)
+        return arithmetic.columns(panel + step * elements, vectors, lanes)
+
+    return columns
 
 
 def _pair_sums(a: Value, b: Value) -> Value:
@@ -151,3 +188,19 @@ def row_tiles(f: Function, count: Index, height: int, total: Index | None = None
         with f.when(count - row.get() >= short):
             yield row.get(), short
             row.set(row.get() + short)
+
+
+def panel_columns(f: Function, panel: Index, columns: Index, width: int) -> Iterator[Index]:
+    """How many of a panel's columns exist; a known last panel gets code of its own."""
+    if not isinstance(columns, int):
+        yield f.min(columns - panel * width, width)
+        return
+    rest = columns % width
+    for is_full in f.cases(not rest or (columns > rest and panel < columns // width)):
+        yield width if is_full else rest
+
+
+def panel_vectors(f: Function, count: Index, lanes: int) -> Iterator[tuple[Index, Value | None]]:
+    """The vectors of a row of results, written out if their number is known."""
+    starts = range(0, count, lanes) if isinstance(count, int) else f.loop(0, count, lanes)
+    return ((start, f.first_lanes(count - start, lanes)) for start in starts)

@@ -1,0 +1,211 @@
+"""Winograd's convolution in one or two dimensions, with both transforms and the products inside one task."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from clika_core.loops import Convolution, Dim, Shape, Store, View, Window, dims
+from clika_cpu.jit.codegen import operations
+from clika_cpu.jit.codegen.function import Variable
+from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.values import F32, I64, U64, Index, Pointer, Value
+from clika_cpu.jit.cook_toom import CookToom
+from clika_cpu.jit.steps.microkernel import FLOATS, Lookahead, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.target import Target
+
+# A block's transformed inputs and products share the second-level cache with the weights that stream through it.
+BLOCK_BYTES = 400 << 10
+FEWEST_TILES, MOST_TILES = 24, 96
+LEAST_CHANNELS = 16
+# Rounding errors multiply across the axes, so two axes get smaller tiles than one.
+MOST_PRODUCTS = {1: 10, 2: 6}
+# For the choice of tile: cycles for each transformed vector, bytes of weights that a core reads in a cycle, and the
+# extent that stands in for a dynamic one.
+TRANSFORM_CYCLES = 3.0
+BYTES_PER_CYCLE = 8
+USUAL_EXTENT = 320
+
+
+def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | None:
+    """The quickest tile along each axis, unless the direct form is quicker."""
+    windows, (channels, filters) = kernel.windows, map(dims.nominal, kernel.w.shape[-2:])
+    sliding = sum(window.size > 1 for window in windows)
+    is_plain = kernel.group == 1 and kernel.x.dtype == F32 and all(window.stride == 1 for window in windows)
+    if not is_plain or sliding not in MOST_PRODUCTS or min(channels, filters) < LEAST_CHANNELS:
+        return None
+    batch, sizes = dims.nominal(kernel.shape[0], 2), [dims.nominal(n, USUAL_EXTENT) for n in kernel.shape[1:-1]]
+    vectors = -(-channels // target.lanes), -(-filters // target.lanes)
+
+    def cycles(rows: int, matrices: int, extra: float) -> float:
+        work = rows * matrices * (channels * vectors[1] / 2 + extra * sum(vectors))
+        traffic = matrices * channels * filters * 4 / BYTES_PER_CYCLE
+        return max(work, traffic) + 0.3 * min(work, traffic)
+
+    def cost(tiles: Sequence[CookToom]) -> float:
+        points = math.prod(tile.products for tile in tiles)
+        count = dims.nominal(batch * dims.product(map(_tile_count, sizes, tiles, windows)))
+        fits = 4 * FEWEST_TILES * points * (channels + 8 * target.lanes) < SCRATCH_BYTES
+        return 1.05 * cycles(count, points, TRANSFORM_CYCLES) if fits else math.inf
+
+    options = itertools.product(*(CookToom.choices(window.size, MOST_PRODUCTS[sliding]) for window in windows))
+    best = min(options, key=cost, default=None)
+    direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 0)
+    return best if best and cost(best) < direct else None
+
+
+def _tile_count(size: Dim, tile: CookToom, window: Window) -> Dim:
+    """With a dilation, the outputs of a tile lie that far apart, and the tiles interleave."""
+    return dims.ceildiv(size, tile.outputs * window.dilation) * window.dilation
+
+
+@attrs.frozen
+class WinogradStep(Step):
+    """`x` is contiguous along the channels, and `zeros` is as long as they are.
+
+    The weights are [panels, points, channels, width]. Any result that is not finite is reported, since an infinity
+    or a NaN would spread over its whole tile.
+    """
+
+    shape: Shape
+    stores: tuple[Store, ...]
+    x: View
+    weights: View
+    zeros: View
+    windows: tuple[Window, ...]
+    tiles: tuple[CookToom, ...]
+    vectors: int
+    threads: int
+
+    @property
+    def name(self) -> str:
+        return "winograd." + "x".join(str(tile.outputs) for tile in self.tiles)
+
+    def emit(self, k: Kernel) -> None:
+        _Emitter(self, k).emit()
+
+
+class _Emitter:
+    def __init__(self, step: WinogradStep, k: Kernel) -> None:
+        self.step, self.k, self.lanes = step, k, k.target.lanes
+        self.channels, self.filters = dims.nominal(step.x.shape[-1]), dims.nominal(step.shape[-1])
+        self.points = math.prod(tile.products for tile in step.tiles)
+        self.height, self.width = FLOATS.heights(k.target)[step.vectors], step.vectors * self.lanes
+        self.grid = k.dims([step.shape[0], *map(_tile_count, step.shape[1:], step.tiles, step.windows)])
+        self.depth = ceildiv(self.channels, self.lanes) * self.lanes
+        # One cache line more, so that the rows of a register tile do not all fall into one set.
+        self.input_pitch, self.sum_pitch = self.points * self.depth + 16, self.points * self.width + 16
+        fitting = BLOCK_BYTES // (4 * (self.input_pitch + self.sum_pitch))
+        self.block = min(max(fitting, FEWEST_TILES), MOST_TILES) // self.height * self.height
+        self.inputs, self.sums = (k.scratch(F32, self.block * n) for n in (self.input_pitch, self.sum_pitch))
+
+    def emit(self) -> None:
+        k, threads, panels = self.k, self.step.threads, -(-self.filters // self.width)
+        tiles = functools.reduce(lambda a, b: a * b, self.grid)
+        strips = ceildiv(tiles, self.height)
+        least = ceildiv(tiles, self.block)
+        # Threads that share a block each transform its inputs, so they do that only when blocks are few.
+        sweeps = k.min(k.max(threads // k.max(least, 1), 1), panels)
+        blocks = k.min(ceildiv(least * sweeps, threads) * threads // sweeps, strips)
+        block, sweep = k.task([blocks, sweeps], tiles * (self.points * self.channels * self.filters // self.lanes))
+        first, end = (k.min(strips * n // k.max(blocks, 1) * self.height, tiles) for n in (block, block + 1))
+        for tile in k.loop(0, end - first):
+            self._transform_input(tile, self._corner(first + tile))
+        poison = k.variable(k.constant(0, F32, self.lanes))
+        for panel in k.loop(panels * sweep // sweeps, panels * (sweep + 1) // sweeps):
+            self._multiply(panel, end - first, tiles)
+            for valid in panel_columns(k, panel, self.filters, self.width):
+                for tile in k.loop(0, end - first):
+                    results = self._transform_output(tile, valid, poison)
+                    self._finish(results, self._corner(first + tile), panel, valid)
+        with k.when(operations.across("add", poison.get()).differs(0.0)):
+            k.report_not_finite()
+
+    def _corner(self, tile: Index) -> list[Index]:
+        """The coordinates of a tile's first output."""
+        image, *places = self.k.unravel(tile, self.grid)
+        axes = zip(places, self.step.tiles, self.step.windows, strict=True)
+        return [image, *(at // w.dilation * (w.dilation * (t.outputs - 1)) + at for at, t, w in axes)]
+
+    def _transform_input(self, tile: Index, corner: Sequence[Index]) -> None:
+        k, step = self.k, self.step
+        origin = [at - k.dim(window.before) for at, window in zip(corner[1:], step.windows, strict=True)]
+        table, start = k.local(I64, self.points), k.at(step.x, corner[0], *origin)
+        for point, digits in enumerate(itertools.product(*(range(t.products) for t in step.tiles))):
+            shifts = [digit * window.dilation for digit, window in zip(digits, step.windows, strict=True)]
+            places = zip(origin, shifts, k.dims(step.x.shape[1:]), strict=False)
+            inside = functools.reduce(Value.__and__, (k.value(at + by).bits_as(U64) < n for at, by, n in places))
+            pixel = start + k.offset(step.x.strides.axes[1:], shifts)
+            table[point] = k.select(inside, pixel.address, k.start(step.zeros).address)
+        for channel in k.loop(0, self.channels, self.lanes):
+            mask = None if self.depth == self.channels else k.first_lanes(self.channels - channel, self.lanes)
+            pixels = [(k.pointer(table[point], F32) + channel).load(self.lanes, mask) for point in range(self.points)]
+            place = self.inputs + (tile * self.input_pitch + channel)
+            for point, value in enumerate(self._along_each_axis(pixels, lambda t: t.transform_inputs)):
+                (place + point * self.depth).store(value)
+
+    def _multiply(self, panel: Index, count: Index, tiles: Index) -> None:
+        k, size = self.k, self.channels * self.width
+        for point in k.loop(0, self.points):
+            weights = k.start(self.step.weights) + (panel * self.points + point) * size
+            for row, height in row_tiles(k, count, self.height, tiles):
+                tile, top = (
+                    Tile(k, FLOATS, height, self.step.vectors),
+                    self.inputs + (row * self.input_pitch + point * self.depth),
+                )
+                ahead = Lookahead(weights + size, row // self.height * self.channels, ceildiv(count, self.height))
+                columns = streamed(FLOATS, weights, self.step.vectors, ahead)
+                tile.accumulate(self.channels, [top + i * self.input_pitch for i in range(height)], 1, columns)
+                tile.store(self.sums + (row * self.sum_pitch + point * self.width), self.sum_pitch)
+
+    def _transform_output(self, tile: Index, valid: Index, poison: Variable) -> Pointer:
+        k = self.k
+        results = k.local(F32, math.prod(t.outputs for t in self.step.tiles) * self.width)
+        for column in k.loop(0, valid, self.lanes):
+            place = self.sums + (tile * self.sum_pitch + column)
+            sums = [(place + point * self.width).load(self.lanes) for point in range(self.points)]
+            values = self._along_each_axis(sums, lambda t: t.transform_outputs)
+            for position, value in enumerate(values):
+                (results + (position * self.width + column)).store(value)
+            # Every input reaches the products that all the outputs of a tile share, or else one of its corners.
+            poison.set(k.fma(functools.reduce(Value.__add__, self._corners(values)), 0.0, poison.get()))
+        return results
+
+    def _corners(self, values: Sequence[Value]) -> list[Value]:
+        places = itertools.product(*(range(tile.outputs) for tile in self.step.tiles))
+        ends = [(0, tile.outputs - 1) for tile in self.step.tiles]
+        return [v for v, place in zip(values, places, strict=True) if all(map(operator.contains, ends, place))]
+
+    def _finish(self, results: Pointer, corner: Sequence[Index], panel: Index, valid: Index) -> None:
+        k, step = self.k, self.step
+        for position, coordinates in self._positions(corner[:1], corner[1:], 0):
+            for start, mask in panel_vectors(k, valid, self.lanes):
+                value = (results + (position * self.width + start)).load(self.lanes)
+                finish(step.stores, [*coordinates, panel * self.width + start], value, mask)
+
+    def _positions(
+        self, outer: Sequence[Index], corner: Sequence[Index], position: Index
+    ) -> Iterator[tuple[Index, Sequence[Index]]]:
+        """Loop over the outputs of a tile that exist, giving each one's place in the tile and its coordinates."""
+        if not corner:
+            yield position, outer
+            return
+        k, axis = self.k, len(outer) - 1
+        outputs, dilation = self.step.tiles[axis].outputs, self.step.windows[axis].dilation
+        left = ceildiv(k.max(k.dim(self.step.shape[axis + 1]) - corner[0], 0), dilation)
+        for i in k.loop(0, k.min(left, outputs)):
+            yield from self._positions([*outer, corner[0] + i * dilation], corner[1:], position * outputs + i)
+
+    def _along_each_axis(
+        self, values: Sequence[Value], transform: Callable[[CookToom], Callable[[Sequence[Value]], list[Value]]]
+    ) -> Sequence[Value]:
+        """Each round transforms the last axis and moves it to the front, so that they end in their old order."""
+        for tile in reversed(self.step.tiles):
+            lines = [transform(tile)(values[i : i + tile.products]) for i in range(0, len(values), tile.products)]
+            values = [value for column in zip(*lines, strict=True) for value in column]
+        return values
