@@ -16,7 +16,7 @@ from clika_core._cli.steps import TimedStep, total_seconds
 Point = tuple[float, float]
 
 _BOX_WIDTH, _BOX_HEIGHT, _COLUMN, _ROW, _MARGIN = 190, 38, 206, 60, 70
-_BOX_CHARACTERS = 27
+_BOX_CHARACTERS = 26
 # One for each device, from a palette that most colour-blind readers tell apart.
 _HUES = (205, 28, 160, 325)
 

@@ -15,7 +15,7 @@ from clika_core._cli.console import complain, duration, print_json, print_table,
 from clika_core._cli.inputs import InputOptions
 from clika_core._cli.options import AsJson, Model, RuntimeOptions
 from clika_core._cli.timing import latencies
-from clika_core._cli.values import error_of
+from clika_core._cli.values import error_of, summary_of
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._files.traversal import tensors_of
 from clika_core._model.onnx_model import OnnxModel
@@ -65,6 +65,7 @@ def quantize(
         return
     rows = [(name, size(row["parameter_bytes"]), duration(row["seconds"])) for name, row in facts.items()]
     print_table(["model", ">weights", ">latency"], rows)
+    say(f"Timed on {summary_of(samples[0])}")
     say()
     print_table(["output", ">largest relative error"], [(name, f"{error:.2g}") for name, error in errors.items()])
     say(f"Saved {target}, calibrated in {len(samples)} run{'s' * (len(samples) > 1)}.")

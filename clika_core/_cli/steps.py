@@ -94,6 +94,7 @@ def sources_of(steps: Sequence[TimedStep], graph: ir.Graph) -> dict[int, set[int
             found = set()
         for number in computing.get(node.name or "", ()):
             sources[number] |= {source for source in found if source < number}
-            found = {number}
+            # A Concat may count as part of one step, while later ones write its other parts.
+            found = {number} | {source for source in found if source > number}
         origins.update(dict.fromkeys(node.outputs, found))
     return sources
