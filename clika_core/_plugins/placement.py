@@ -51,6 +51,10 @@ class Device(abc.ABC):
         """Whether `native` is a stream or queue on this device."""
         return False
 
+    def shares_memory(self, first: Stream | None, second: Stream | None) -> bool:
+        """Whether what was uploaded or compiled on one stream can be used on the other."""
+        return True
+
     def activate(self, stream: Stream | None) -> contextlib.AbstractContextManager[object]:
         """Entered around each run: inside, this thread's transfers and kernels go to `stream`."""
         return contextlib.nullcontext()

@@ -113,7 +113,7 @@ class ModelGraph:
         with self._lock:
             contents, old = self._held(), self._engine
             device, stream = installed().resolve(where)
-            if old is not None and device == old.device:
+            if old is not None and device == old.device and device.shares_memory(old.stream, stream):
                 device.synchronize(old.stream)  # The next run may read what the last one left on the old stream.
                 self._engine = old.on_stream(stream)
             elif old is not None:

@@ -57,7 +57,7 @@ def _require_elements(c: Context, x: Fact, axes: list[int]) -> None:
         raise Undecided
 
 
-@rule("ScatterND", "ScatterElements", "CumSum", "Hardmax")
+@rule("Hardmax")
 def same_as_data(c: Context, x: Fact, *others: Fact, **attributes: Any) -> Inferred:
     return result(x.dtype, x.shape)
 

@@ -1,0 +1,41 @@
+"""The CUDA backend, through CuPy. See docs/devices.md."""
+
+from collections.abc import Iterable, Sequence
+
+from clika_core import ClikaError, Status, hookimpl
+from clika_core.backend import Backend, Device, PartitionCompiler, WeightPacker
+from clika_cuda.advice import INSTALL_ADVICE
+
+CLIKA_HOOK_VERSION = 1
+
+
+def _devices() -> Sequence[Device]:
+    try:
+        from clika_cuda.discovery import find_devices
+    except ImportError as error:
+        message = f"CuPy cannot be imported ({str(error).strip()}); {INSTALL_ADVICE}"
+        raise ClikaError(Status.UNAVAILABLE, message) from error
+    return find_devices()
+
+
+@hookimpl
+def clika_backends() -> Iterable[Backend]:
+    return [Backend("cuda", _devices)]
+
+
+@hookimpl
+def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler]:
+    if backend != "cuda":
+        return []
+    from clika_core.gpu import COMPILER
+
+    return [COMPILER]
+
+
+@hookimpl
+def clika_weight_packers(backend: str) -> Iterable[WeightPacker]:
+    if backend != "cuda":
+        return []
+    from clika_core.gpu import PACKERS
+
+    return PACKERS

@@ -1,0 +1,224 @@
+"""A CUDA device. Its tensors are CuPy arrays. Without a stream of its own, a graph uses CuPy's current one."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import cupy
+import numpy as np
+from cupy import cuda
+
+from clika_core import ClikaError, Status
+from clika_core.backend import Array, Stream, invalid, unsupported
+from clika_core.gpu import Accelerator, Function, LibraryCall, LibraryError, Memory, Target
+from clika_core.loops import View
+from clika_cuda.blas import Blas
+from clika_cuda.compiler import compile_module
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation and CUDA_ERROR_OUT_OF_MEMORY
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+_ERRORS = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
+
+
+@attrs.define
+class _Activation:
+    """`outer` is the stream that the caller was on, where it made its tensors and will use the results."""
+
+    outer: Any
+    inner: Any
+    borrowed: list[Any] = attrs.Factory(list)
+
+
+@attrs.frozen
+class _TorchStream:
+    """Gives the CUDA stream protocol to the streams of a PyTorch that predates it."""
+
+    native: Any
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.native.cuda_stream
+
+
+class CudaDevice(Accelerator):
+    auto_priority = 20
+    can_capture = True
+
+    def __init__(self, index: int, name: str, target: Target, architecture: str) -> None:
+        super().__init__("cuda", index, f"{name} ({architecture})", target)
+        self.architecture = architecture
+        self._blas = Blas(str(self), lambda: cuda.get_current_stream().ptr)
+        self._local, self._lock = threading.local(), threading.Lock()
+        #: Memory that queued work still reads, with the event that ends that work.
+        self._in_flight: collections.deque[tuple[Any, object]] = collections.deque()
+
+    def stream(self, native: Any = None) -> Stream:
+        if native is None:
+            with self._selected():
+                return Stream(self, cuda.Stream(non_blocking=True))
+        if not self.owns_stream(native):
+            raise invalid(f"a stream of {self} must be a CuPy or PyTorch stream on that device, found {native!r}")
+        if isinstance(native, cuda.Stream):
+            return Stream(self, native)
+        foreign = native if hasattr(native, "__cuda_stream__") else _TorchStream(native)
+        return Stream(self, cuda.Stream.from_external(foreign))
+
+    def owns_stream(self, native: Any) -> bool:
+        """A stream that does not know its device is taken to be on the current one, or on any that wraps it."""
+        if hasattr(native, "cuda_stream"):
+            return native.device.index == self.index
+        return hasattr(native, "__cuda_stream__") and getattr(native, "device_id", -1) in (-1, self.index)
+
+    @contextlib.contextmanager
+    def activate(self, stream: Stream | None) -> Iterator[None]:
+        with self._selected():
+            outer, enclosing = cuda.get_current_stream(), getattr(self._local, "activation", None)
+            now = self._local.activation = _Activation(outer, outer if stream is None else stream.native)
+            try:
+                with now.inner:
+                    yield
+            finally:
+                self._local.activation = enclosing
+                if now.borrowed:
+                    done = now.inner.record(cuda.Event(disable_timing=True))
+                    outer.wait_event(done)
+                    self._keep_until(done, now.borrowed)
+
+    def synchronize(self, stream: Stream | None = None) -> None:
+        with self._selected():
+            (cuda.get_current_stream() if stream is None else stream.native).synchronize()
+
+    def adopt(self, tensor: Any) -> Any | None:
+        with self._selected():
+            adopted = self._as_array(tensor)
+            if adopted is None or adopted.device.id != self.index:
+                return None
+            if now := getattr(self._local, "activation", None):
+                if now.inner != now.outer:
+                    self.follow(now.outer.record(cuda.Event(disable_timing=True)))
+                now.borrowed.append(adopted)
+            return adopted
+
+    def upload(self, array: Array) -> Any:
+        with self._selected():
+            return super().upload(array)
+
+    def download(self, tensor: Any) -> Array:
+        with self._selected():
+            return super().download(tensor)
+
+    def copy(self, tensor: Any, into: Any = None) -> Any:
+        with self._selected():
+            return super().copy(tensor, into)
+
+    def build(self, text: str, kernels: Mapping[str, int]) -> Sequence[Function]:
+        module = cuda.Module()
+        module.load(compile_module(text, self.architecture))
+        return [functools.partial(_launch, module.get_function(name), size) for name, size in kernels.items()]
+
+    def reserve(self, count: int) -> Memory:
+        """Not from CuPy's pool, which would reuse a dropped block while another stream is still at work on it."""
+        with contextlib.suppress(MemoryError), self._selected():
+            return cuda.MemoryPointer(cuda.Memory(count), 0)
+        cupy.get_default_memory_pool().free_all_blocks()
+        with self._selected():
+            return cuda.MemoryPointer(cuda.Memory(count), 0)
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> Any:
+        try:
+            return cupy.empty(tuple(shape), dtype)
+        except ValueError as error:
+            raise unsupported(f"a CuPy array on {self} cannot hold {dtype}: {error}") from error
+
+    def locate(self, tensor: Any) -> tuple[Memory, int]:
+        return tensor.data, 0
+
+    def address(self, tensor: Any) -> tuple[Hashable, int]:
+        return None, tensor.data.ptr
+
+    def write(self, memory: Memory, array: Array, *, keep: bool = False) -> None:
+        if not array.nbytes:
+            return
+        if keep:  # The pinned pool would hold on to a block of each weight's size.
+            contiguous = np.ascontiguousarray(array)
+            memory.copy_from_host_async(contiguous.ctypes.data, array.nbytes)
+            self.synchronize()
+            return
+        pinned = cuda.alloc_pinned_memory(array.nbytes)
+        np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)[...] = array
+        memory.copy_from_host_async(pinned.ptr, array.nbytes)
+        self._keep_until(self.mark(), pinned)
+
+    def read(self, array: Array, memory: Memory) -> None:
+        memory.copy_to_host_async(array.ctypes.data, array.nbytes)
+        self.synchronize()
+
+    def move(self, destination: Memory, source: Memory, count: int) -> None:
+        destination.copy_from_device_async(source, count)
+
+    def mark(self) -> Any:
+        return cuda.get_current_stream().record(cuda.Event(disable_timing=True))
+
+    def follow(self, event: Any) -> None:
+        cuda.get_current_stream().wait_event(event)
+
+    def matmul(self, a: View, b: View, product: View, precision: str) -> LibraryCall | None:
+        return self._blas.matmul(a, b, product, precision)
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None] | None:
+        """On a stream of its own: the default one cannot be captured, and other threads may be using the graph's."""
+        try:
+            with cuda.Stream(non_blocking=True) as stream:
+                stream.begin_capture()
+                try:
+                    enqueue()
+                finally:
+                    graph = stream.end_capture()
+        except (RuntimeError, LibraryError) as error:
+            self.can_capture = False
+            message = f"capturing a CUDA graph failed on {self}, so kernels are launched one by one: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return None
+        return graph.launch
+
+    def _as_array(self, tensor: Any) -> Any | None:
+        if isinstance(tensor, cupy.ndarray):
+            return tensor
+        try:
+            if hasattr(tensor, "__dlpack_device__"):
+                kind, index = tensor.__dlpack_device__()
+                if kind not in (_DLPACK_CUDA, _DLPACK_MANAGED) or index != self.index:
+                    return None
+                # CuPy names the active stream to the producer, which makes that wait for its own.
+                return cupy.from_dlpack(tensor.detach() if getattr(tensor, "requires_grad", False) else tensor)
+            return cupy.asarray(tensor) if hasattr(tensor, "__cuda_array_interface__") else None
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise invalid(f"a {type(tensor).__name__} cannot be used on {self}: {error}") from error
+
+    def _keep_until(self, event: Any, memory: object) -> None:
+        with self._lock:
+            while self._in_flight and self._in_flight[0][0].done:
+                self._in_flight.popleft()
+            self._in_flight.append((event, memory))
+
+    @contextlib.contextmanager
+    def _selected(self) -> Iterator[None]:
+        self.require_own_process()
+        try:
+            with cuda.Device(self.index):
+                yield
+        except _ERRORS as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise MemoryError(str(error)) from error
+            raise ClikaError(Status.INTERNAL, f"CUDA failed on {self}: {error}") from error
+
+
+def _launch(kernel: Any, threads: int, groups: int, memory: Sequence[Memory], sizes: Array) -> None:
+    # CuPy passes a numpy array of one element by value, here as the kernel's struct of sizes.
+    kernel((groups,), (threads,), (*memory, sizes.view(f"V{sizes.nbytes}")))

@@ -1,0 +1,177 @@
+"""A compiled partition on an accelerator: binds a run's sizes, finds its memory, and queues its steps."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from clika_core._errors import ClikaError, invalid
+from clika_core._nodes import Node
+from clika_core._plugins.partitions import Partition, PartitionCompiler, StepTime
+from clika_core._plugins.placement import Device
+from clika_core.gpu._device import Accelerator
+from clika_core.gpu._executable import Call, Executable, Table
+from clika_core.gpu._schedule import Scheduler
+from clika_core.gpu._steps import FAULT, FAULT_WORDS, LibraryError, Memory, Step
+from clika_core.gpu._sweeps import sweeps
+from clika_core.gpu._weights import resident
+from clika_core.gpu._workspace import Workspace
+from clika_core.loops import Buffer, LoopKernel, Lowerer, dims, plan_memory
+
+MAX_BINDINGS = 64
+_INDEXING = ("Gather", "Scatter", "Embed", "Rotary", "Loss")
+
+
+@attrs.frozen(eq=False)
+class Binding:
+    """All that follows from one set of sizes."""
+
+    calls: Sequence[Call]
+    slot_bytes: list[int]
+    output_shapes: Sequence[tuple[int, ...]]
+
+
+class Program:
+    """Its runs share one workspace, so they are queued one at a time, each behind the last on whichever stream."""
+
+    def __init__(self, partition: Partition) -> None:
+        assert isinstance(partition.device, Accelerator)
+        self._partition, self._device = partition, partition.device
+        self._lowered = _lowerer(self._device.target.dtypes).lower(partition)
+        self._output_shapes = [dims.evaluator(value.shape or ()) for value in partition.outputs]
+        self._lock = threading.Lock()
+        self._schedule()
+        self._last_use = self._device.mark()
+
+    def steps(self) -> Sequence[tuple[str, Sequence[Node]]]:
+        return [(name, kernel.nodes) for kernel, name in self._names.items()]
+
+    def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
+        inputs = [self._device.dense(tensor) for tensor in inputs]
+        with self._lock:
+            self._device.follow(self._last_use)
+            try:
+                try:
+                    return self._run(inputs, sizes, times)
+                except LibraryError:
+                    self._schedule()
+                    return self._run(inputs, sizes, times)
+            except BaseException:
+                self._workspace = None  # It may hold a fault, or more memory than the device can spare.
+                raise
+            finally:
+                self._last_use = self._device.mark()
+
+    def _schedule(self) -> None:
+        device, lowered = self._device, self._lowered
+        library = functools.partial(device.matmul, precision=self._partition.options.precision)
+        scheduler = Scheduler(lowered.kernels, device.target, library)
+        parts = {kernel: scheduler.steps(kernel) for kernel in lowered.kernels}
+        steps = [step for part in parts.values() for step in part]
+        self._names = {kernel: "+".join(dict.fromkeys(step.name for step in part)) for kernel, part in parts.items()}
+        self._kernels = [kernel for kernel, part in parts.items() for _ in part]
+        self._executable = Executable(steps, device.target, device.build)
+        self._place_buffers(steps)
+        self._bindings: dict[tuple[tuple[str, int], ...], Binding] = {}
+        self._workspace: Workspace | None = None
+
+    def _place_buffers(self, steps: Sequence[Step]) -> None:
+        """Number the memory of a run: the fault report, the weights, the arena's slots, the inputs, the outputs."""
+        used = dict.fromkeys(buffer for step in steps for buffer in step.buffers)
+        weights = [buffer for buffer in used if buffer.constant is not None]
+        ends = [*self._lowered.inputs, *self._lowered.outputs]
+        fixed = {FAULT, *weights, *ends}
+        self._plan = plan_memory([[buffer for buffer in step.buffers if buffer not in fixed] for step in steps])
+        self._demands = Table(size for demands in self._plan.demands for size in demands)
+        self._weights = [resident(buffer, self._partition.weights) for buffer in weights]
+        places: dict[Buffer, int] = {buffer: place for place, buffer in enumerate([FAULT, *weights])}
+        first_slot = len(places)
+        places |= {buffer: first_slot + slot for buffer, slot in self._plan.slots.items()}
+        places |= {buffer: place for place, buffer in enumerate(ends, first_slot + len(self._plan.demands))}
+        self._places = [[places[buffer] for buffer in step.buffers] for step in steps]
+        self._checks_indices = FAULT in used
+
+    def _bind(self, sizes: Mapping[str, int]) -> Binding:
+        if (key := tuple(sizes.items())) not in self._bindings:
+            if len(self._bindings) >= MAX_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            offsets = self._plan.offsets(self._demands(sizes).tolist(), 1)
+            slot_bytes = [end - start for start, end in itertools.pairwise(offsets)]
+            shapes = [shape(sizes) for shape in self._output_shapes]
+            self._bindings[key] = Binding(self._executable.bind(sizes), slot_bytes, shapes)
+        return self._bindings[key]
+
+    def _run(self, inputs: list[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
+        device, binding = self._device, self._bind(sizes)
+        workspace = self._workspace = self._workspace or Workspace(device)
+        kinds = zip(binding.output_shapes, self._lowered.outputs, strict=True)
+        outputs = [device.empty(shape, buffer.dtype) for shape, buffer in kinds]
+        # A replay must copy the inputs and outputs, which pays only where there are more launches than copies.
+        may_replay = device.can_capture and times is None and len(binding.calls) > len(inputs) + len(outputs) + 1
+        if may_replay and workspace.is_repeated(binding):
+            self._replay(workspace, binding, inputs, outputs)
+        else:
+            ends = [device.locate(tensor)[0] for tensor in (*inputs, *outputs)]
+            memory = [workspace.fault, *self._weights, *workspace.blocks(binding.slot_bytes), *ends]
+            if times is None:
+                self._enqueue(binding.calls, memory)
+            else:
+                times += self._timed(binding.calls, memory, sizes)
+        if self._checks_indices:
+            device.read(fault := np.empty(FAULT_WORDS, FAULT.dtype), workspace.fault)
+            if fault[0]:
+                raise _bad_index(self._kernels[fault[0] - 1], *fault[1:])
+        return outputs
+
+    def _enqueue(self, calls: Sequence[Call], memory: Sequence[Memory]) -> None:
+        places = self._places
+        for number, function, groups, sizes in calls:
+            function(groups, [memory[place] for place in places[number]], sizes)
+
+    def _replay(self, workspace: Workspace, binding: Binding, inputs: list[Any], outputs: list[Any]) -> None:
+        """A recording has fixed addresses, so the inputs and outputs pass through blocks of the workspace."""
+        device, slots = self._device, len(binding.slot_bytes)
+        blocks = workspace.blocks([*binding.slot_bytes, *(tensor.nbytes for tensor in (*inputs, *outputs))])
+        for tensor, block in zip(inputs, blocks[slots:], strict=False):
+            device.move(block, device.locate(tensor)[0], tensor.nbytes)
+        workspace.recording(binding, lambda: self._enqueue(binding.calls, [workspace.fault, *self._weights, *blocks]))()
+        for tensor, block in zip(outputs, blocks[slots + len(inputs) :], strict=True):
+            device.move(device.locate(tensor)[0], block, tensor.nbytes)
+
+    def _timed(self, calls: Sequence[Call], memory: Sequence[Memory], sizes: Mapping[str, int]) -> list[StepTime]:
+        times = []
+        self._device.synchronize()
+        for kernel, own in itertools.groupby(calls, lambda call: self._kernels[call.number]):
+            start = time.perf_counter()
+            self._enqueue(list(own), memory)
+            self._device.synchronize()
+            seconds = time.perf_counter() - start
+            traffic = sum(buffer.size * buffer.dtype.itemsize for buffer in kernel.buffers())
+            work = dims.evaluator([kernel.flops, traffic])(sizes)
+            times.append(StepTime(self._names[kernel], kernel.nodes, start, seconds, *work))
+        return times
+
+
+def _bad_index(kernel: LoopKernel, index: int, size: int) -> ClikaError:
+    suspects = [node for node in kernel.nodes if any(word in node.op_type for word in _INDEXING)] or kernel.nodes
+    return invalid(f"{' or '.join(map(str, suspects))}: index {index} is out of range for an axis of size {size}")
+
+
+@functools.cache
+def _lowerer(dtypes: frozenset[np.dtype]) -> Lowerer:
+    return Lowerer(dtypes, sweeps)
+
+
+def _declines(node: Node, device: Device) -> str | None:
+    assert isinstance(device, Accelerator)
+    return _lowerer(device.target.dtypes).declines(node)
+
+
+COMPILER = PartitionCompiler("generated", _declines, Program)

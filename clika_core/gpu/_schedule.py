@@ -1,0 +1,90 @@
+"""Chooses the steps that compute each of a partition's kernels on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from clika_core.gpu._attention import generate_attention
+from clika_core.gpu._loops import generate_loop
+from clika_core.gpu._operands import Product
+from clika_core.gpu._scalars import is_half
+from clika_core.gpu._splitting import unfused_attention, with_fewer_parameters, without_epilogue
+from clika_core.gpu._steps import Launch, LibraryCall, Step
+from clika_core.gpu._sweeps import Scan, Scatter, generate_scan, generate_scatter
+from clika_core.gpu._target import Target
+from clika_core.gpu._tiles import generate_tiled
+from clika_core.gpu._vectors import generate_vectorized
+from clika_core.gpu._windows import generate_depthwise, generate_pool
+from clika_core.loops import (
+    Attention,
+    Buffer,
+    Convolution,
+    Loop,
+    LoopKernel,
+    MatMul,
+    Pool,
+    Store,
+    View,
+    dims,
+    expr,
+    load,
+)
+
+#: Up to this many filters in a group would leave most of a tile empty.
+FEW_FILTERS = 4
+#: Gives the call that computes `a @ b` into the third view, if a library can.
+MatrixLibrary = Callable[[View, View, View], LibraryCall | None]
+
+
+class Scheduler:
+    def __init__(self, kernels: Sequence[LoopKernel], target: Target, library: MatrixLibrary) -> None:
+        self._target, self._library = target, library
+        #: The type that a buffer's elements were widened from, or their own.
+        self._origins: dict[Buffer, set[np.dtype]] = {}
+        for store in (store for kernel in kernels for store in kernel.stores):
+            value = store.value.args[0] if store.value.op == "cast" else store.value
+            self._origins.setdefault(store.target.buffer, set()).add(value.dtype)
+
+    def steps(self, kernel: LoopKernel) -> list[Step]:
+        steps = (isinstance(kernel, MatMul) and self._through_library(kernel)) or self._generated(kernel)
+        too_long = any(isinstance(s, Launch) and s.parameter_bytes > self._target.parameter_bytes for s in steps)
+        parts = with_fewer_parameters(kernel) if too_long else None
+        return self._each(parts) if parts else list(steps)
+
+    def _each(self, kernels: Sequence[LoopKernel]) -> list[Step]:
+        return [step for kernel in kernels for step in self.steps(kernel)]
+
+    def _generated(self, kernel: LoopKernel) -> Sequence[Step]:
+        target = self._target
+        match kernel:
+            case Scatter():
+                return [generate_scatter(kernel, target)]
+            case Scan():
+                return [generate_scan(kernel, target)]
+            case Loop():
+                return [generate_loop(kernel, target)]
+            case Pool():
+                return [generate_pool(kernel, target)]
+            case Attention():
+                tiled = generate_attention(kernel, target)
+                return [tiled] if tiled else self._each(unfused_attention(kernel))
+            case Convolution() if kernel.group > 1 and dims.at_most(kernel.shape[-1], FEW_FILTERS * kernel.group):
+                return [generate_depthwise(kernel, target)]
+            case Convolution() | MatMul():
+                return (generate_vectorized if target.vector_width else generate_tiled)(Product(kernel), target)
+        raise TypeError(f"no generator for a {type(kernel).__name__}")
+
+    def _through_library(self, kernel: MatMul) -> list[Step] | None:
+        a, before = kernel.a, list[LoopKernel]()
+        if is_half(kernel.b.dtype) and self._origins.get(a.buffer) == {kernel.b.dtype}:
+            # Narrowing again loses nothing, and lets the product run on the half-precision units.
+            a = View.new(kernel.b.dtype, a.shape)
+            before.append(Loop(shape=a.shape, stores=(Store(a, expr("cast", a.dtype, load(kernel.a))),)))
+        first, *others = kernel.stores
+        if not others and first.value.op == "accumulator" and (call := self._library(a, kernel.b, first.target)):
+            return [*self._each(before), call]
+        bare, epilogue = without_epilogue(kernel)
+        call = self._library(a, kernel.b, bare.stores[0].target)
+        return call and [*self._each(before), call, *self.steps(epilogue)]

@@ -1,0 +1,100 @@
+"""What generated code must know about a device: its dialect of C, its limits, and how to tile for it."""
+
+from __future__ import annotations
+
+import attrs
+import ml_dtypes
+import numpy as np
+
+
+@attrs.frozen
+class Dialect:
+    """Every kernel is printed in one subset of C. A dialect is the prelude that gives its few own words a meaning."""
+
+    prelude: str
+
+
+OPENCL = Dialect("""\
+typedef char i8; typedef short i16; typedef int i32; typedef long i64;
+typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64;
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+#define FUNCTION static inline
+#define GLOBAL __global
+#define LOCAL __local __attribute__((aligned(16)))
+#define RESTRICT restrict
+#define GROUP ((idx)get_group_id(0))
+#define THREAD ((int)get_local_id(0))
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#define float_of_bits as_float
+#define bits_of_float as_uint
+FUNCTION float from_float16(u16 x) { return vload_half(0, (const __private half*)&x); }
+FUNCTION u16 to_float16(float x) { u16 y; vstore_half_rte(x, 0, (__private half*)&y); return y; }
+""")
+
+CUDA = Dialect("""\
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define FUNCTION static __device__ inline
+#define GLOBAL
+#define LOCAL __shared__ __align__(16)
+#define RESTRICT __restrict__
+#define GROUP ((idx)blockIdx.x)
+#define THREAD ((int)threadIdx.x)
+#define BARRIER __syncthreads()
+#define MULTIPLY_ADD fma
+#define float_of_bits __uint_as_float
+#define bits_of_float __float_as_uint
+FUNCTION float from_float16(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+FUNCTION u16 to_float16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+""")
+
+_SHARED = """\
+FUNCTION float from_bfloat16(u16 x) { return float_of_bits((u32)x << 16); }
+FUNCTION u16 to_bfloat16(float x) {
+    u32 bits = bits_of_float(x);
+    return x != x ? (u16)0x7fc0 : (u16)((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
+}
+/* An inexact result gets an odd last bit, so that rounding it again gives what rounding once would. */
+FUNCTION float round_to_odd(f64 x) {
+    float y = (float)x;
+    return y == x || x != x ? y : float_of_bits((bits_of_float(y) - (fabs((f64)y) > fabs(x))) | 1u);
+}
+"""
+
+_DTYPES = frozenset(
+    map(np.dtype, (bool, "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", ml_dtypes.bfloat16))
+)
+
+
+@attrs.frozen(kw_only=True)
+class Target:
+    """Half-precision floats are stored as such and computed as float32, so they need nothing from the device."""
+
+    dialect: Dialect
+    #: The threads of a work-group: a power of two.
+    threads: int = 256
+    #: Bytes of local (shared) memory that a work-group may use.
+    local_memory: int = 48 << 10
+    #: Bytes that a kernel's parameters may take.
+    parameter_bytes: int = 4096
+    #: Bytes in the largest buffer.
+    largest_buffer: int = 1 << 48
+    compute_units: int = 1
+    has_float64: bool = True
+    #: The float32 lanes of a CPU, whose work-items each walk a stretch with OpenCL's vector types. 0 on a GPU.
+    vector_width: int = 0
+
+    @property
+    def dtypes(self) -> frozenset[np.dtype]:
+        return _DTYPES | {np.dtype(np.float64)} if self.has_float64 else _DTYPES
+
+    def prelude(self, *, wide: bool) -> str:
+        """Positions are 32-bit, which is much quicker on a GPU, unless `wide`."""
+        # No tensor is float64 on a device that lacks it, but an expression may pass through it.
+        types = f"typedef {'i64' if wide else 'i32'} idx; typedef {'double' if self.has_float64 else 'float'} f64;\n"
+        return self.dialect.prelude + types + _SHARED
