@@ -16,6 +16,9 @@ from clika_core._shapes.dims import Dim
 
 Claim = tuple[np.dtype | None, tuple[Dim | None, ...] | None]
 
+# Bernoulli's body gives 1 with probability 1 - p. The others take the variance as E[x*x] - E[x]**2, which cancels.
+_MISLEADING_BODIES = {"Bernoulli", "LayerNormalization", "GroupNormalization", "MeanVarianceNormalization"}
+
 
 @functools.lru_cache(1024)
 def _schema(op_type: str, domain: str) -> onnx.defs.OpSchema | None:
@@ -53,9 +56,12 @@ def function_body(node: Node) -> FlatGraph | None:
     if not serialized:
         return None
     function = onnx.FunctionProto.FromString(serialized)
+    # The body leaves out the optional outputs that the node does not ask for.
+    formal_outputs, made = list(function.output), {name for inner in function.node for name in inner.output}
+    function.output[:] = [name for name in formal_outputs if name in made]
     body = ir.serde.deserialize_function(function)
     actual = {attribute.name: ir.serde.deserialize_attribute(attribute) for attribute in proto.attribute}
-    scope = Scope(body.opset_imports)
+    scope = Scope({"": onnx.defs.onnx_opset_version(), **body.opset_imports})
     for position, formal in enumerate(body.inputs):
         if node.input(position) is None:
             for user, slot in tuple(formal.uses()):
@@ -68,13 +74,14 @@ def function_body(node: Node) -> FlatGraph | None:
                 inner.attributes[reference.name] = ir.Attr(reference.name, value.type, value.value)
     for inner in body:
         scope.add(inner)
-    scope.graph.outputs = [scope.values.get(output) or Value("") for output in body.outputs]
+    results = {output.name: scope.values[output] for output in body.outputs}
+    scope.graph.outputs = [results.get(name) or Value("") for name in formal_outputs]
     return scope.graph
 
 
 def has_function_body(node: Node) -> bool:
     schema: Any = _schema(node.op_type, node.domain)
-    if schema is None or node.operator == "Bernoulli":  # ONNX's body for it gives 1 with probability 1 - p.
+    if schema is None or node.operator in _MISLEADING_BODIES:
         return False
     return bool(schema.has_function or schema.has_context_dependent_function)
 

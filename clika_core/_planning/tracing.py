@@ -131,6 +131,8 @@ class Tracer:
         for value in node.inputs:
             if value is not None:
                 self._simplify(value)
+        if depth and node.operator == "Identity" and len(node.inputs) == 1:  # No transform has cleaned up this body.
+            return node.inputs
         if branch := self._chosen_branch(origin, node):
             return self._inline(*branch, node, depth)
         inferred = self._infer(node)

@@ -94,6 +94,8 @@ def test_current_options_are_those_of_this_threads_run_and_subgraphs_inherit_the
     }"""
     with registered(Plugin("cpu", kernels=[Kernel("Spy", spy, domain="my")])):
         graph, options = clika.load(model(text)), ExecutionOptions(profile=True)
+    graph.run([W, True, 3])  # A first run may start over, once it has seen what a kernel without a shape rule gives.
+    seen.clear()
     equal(graph.run([W, True, 3], options=options), [-W])
     assert seen == [options] * 7
     assert [operator for step in graph.executor.profile for operator in step.operators].count("Neg") == 3

@@ -8,6 +8,10 @@ from support.fake_device import ARITHMETIC, FakeDevice, FakeTensor, Plugin, fake
 from support.runtime import W, affine, equal, floats, model, refused, serves_affine
 
 import clika_core as clika
+from clika_core._plugins.registry import installed
+from clika_core.conformance import Settings
+from clika_core.conformance._suites import collect
+from clika_cpu.device import CpuDevice
 
 X = floats(2, 3)
 # The fake device lacks Abs and Floor. In graph order the two sides would take five turns.
@@ -222,6 +226,30 @@ def test_an_operator_without_a_kernel_runs_as_its_function_body():
         equal(graph.run([X]), [np.maximum(X, 0)])
     assert device.count("Max") == 1
     assert [(node.op_type, node.device) for node in graph.placement_report()] == [("Relu", "fake:0")]
+
+
+class Primitive(CpuDevice):
+    def __init__(self):
+        clika.Device.__init__(self, "primitive")
+
+
+def primitive_device(*lacking):
+    """It has all the CPU's kernels but those."""
+    kernels = [k for found in installed().kernels("cpu").values() for k in found if k.op_type not in lacking]
+    return registered(Plugin("primitive", devices=lambda: [Primitive()], kernels=kernels))
+
+
+@pytest.mark.parametrize("name", ["attention_4d_gqa", "flexattention", "sce_mean", "clip", "gelu_tanh_1"])
+def test_the_function_bodies_pass_onnx_cases(name):
+    case = collect(["node"], [], [f"node/{name}"])[0]
+    with primitive_device(case.operator.rpartition(".")[2]):
+        case.check(Settings(device="primitive", optimize=False))
+
+
+def test_a_body_that_loses_accuracy_is_not_used():
+    (case,) = collect(["field"], [], ["layernorm_with_large_mean"])
+    with primitive_device("LayerNormalization"), pytest.warns(RuntimeWarning, match="lacks LayerNormalization"):
+        case.check(Settings(device="primitive", cpu_fallback=True))
 
 
 def test_it_stays_whole_if_the_device_lacks_part_of_the_body():
