@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import numpy as np
+
 from clika_core._errors import ClikaError, Status
 from clika_core._plugins.registry import installed, register_plugin
 from clika_core._runtime.session import PlanningWarning
@@ -33,19 +35,19 @@ class Child:
         self.device_file = self._start()
 
     def judge(self, check: Callable[[Settings], None]) -> Verdict:
-        if not self._process.is_alive():
+        if self._pipe.closed:
             self._start()
         try:
             self._pipe.send(check)
             if not self._pipe.poll(self._settings.timeout):
                 self.close()
                 return Outcome.CRASHED, f"no answer within {self._settings.timeout:g} s"
-            verdict: Verdict = self._pipe.recv()
+            outcome, message, is_usable = self._pipe.recv()
         except (EOFError, ConnectionError):
             return Outcome.CRASHED, self._cause_of_death()
-        if verdict[0] is Outcome.CRASHED:
-            self.close()  # After some errors, a GPU's context refuses all further work.
-        return verdict
+        if not is_usable:
+            self.close()
+        return outcome, message
 
     def close(self) -> None:
         self._pipe.close()
@@ -83,7 +85,9 @@ def _serve(settings: Settings, pipe: Connection) -> None:
         warnings.filterwarnings("ignore", ".*run on the CPU", RuntimeWarning)
         warnings.simplefilter("error", PlanningWarning)
         while True:
-            pipe.send(_verdict(pipe.recv(), settings))
+            outcome, message = _verdict(pipe.recv(), settings)
+            is_usable = outcome is not Outcome.CRASHED or _verdict(_round_trip, settings)[0] is Outcome.PASSED
+            pipe.send((outcome, message, is_usable))
     except ClikaError as error:
         pipe.send(error)
     except (EOFError, ConnectionError):
@@ -99,6 +103,12 @@ def _open_device(settings: Settings) -> Path:
     device, _ = installed().resolve(settings.device)
     # With fallback on, a device has no excuse that the CPU does not have.
     return Path(inspect.getfile(type(installed().devices("cpu")[0] if settings.cpu_fallback else device)))
+
+
+def _round_trip(settings: Settings) -> None:
+    """After some errors, a GPU's context refuses all further work."""
+    device, _ = installed().resolve(settings.device)
+    device.download(device.upload(np.zeros(1, np.float32)))
 
 
 def _verdict(check: Callable[[Settings], None], settings: Settings) -> Verdict:

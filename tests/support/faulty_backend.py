@@ -28,6 +28,7 @@ def clobbering_sign(x):
 
 
 def broken(x):
+    FakeDevice.upload = None  # As after a fault on a GPU, nothing works any more in this process.
     raise RuntimeError("the launch failed")
 
 
