@@ -5,6 +5,7 @@ A convolution's batch is its groups, its rows are the output pixels, and its dep
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Product:
         self.left = kernel.a if isinstance(kernel, MatMul) else kernel.x
         self.dtype = sum_type(self.left.dtype)
         self.windows: Sequence[Window] = ()
+        self.batch: Dim
         if isinstance(kernel, Convolution):
             self.name, self.windows, self.batch = "convolution", kernel.windows, kernel.group
             self._row_axes, self._matrix = kernel.shape[:-1], kernel.w
@@ -46,7 +48,7 @@ class Product:
             )
         self.rows = dims.product(self._row_axes)
         _, self.depth, self.columns = self.right.shape
-        self.taps = int(np.prod([window.size for window in self.windows]))
+        self.taps = math.prod(window.size for window in self.windows)
         self.channels: Dim = self._matrix.shape[-2]
 
     def panels(self, width: int, dtype: np.dtype) -> View | None:

@@ -18,12 +18,12 @@ from clika_core._plugins.partitions import Partition, PartitionCompiler, StepTim
 from clika_core._plugins.placement import Device
 from clika_core.gpu._device import Accelerator
 from clika_core.gpu._executable import Call, Executable, Table
+from clika_core.gpu._lowerings import lowerer
 from clika_core.gpu._schedule import Scheduler
 from clika_core.gpu._steps import FAULT, FAULT_WORDS, LibraryError, Memory, Step
-from clika_core.gpu._sweeps import sweeps
 from clika_core.gpu._weights import resident
 from clika_core.gpu._workspace import Workspace
-from clika_core.loops import Buffer, LoopKernel, Lowerer, dims, plan_memory
+from clika_core.loops import Buffer, LoopKernel, dims, plan_memory
 
 MAX_BINDINGS = 64
 _INDEXING = ("Gather", "Scatter", "Embed", "Rotary", "Loss")
@@ -44,9 +44,10 @@ class Program:
     def __init__(self, partition: Partition) -> None:
         assert isinstance(partition.device, Accelerator)
         self._partition, self._device = partition, partition.device
-        self._lowered = _lowerer(self._device.target.dtypes).lower(partition)
+        self._lowered = lowerer(self._device.target.dtypes).lower(partition)
         self._output_shapes = [dims.evaluator(value.shape or ()) for value in partition.outputs]
         self._lock = threading.Lock()
+        self._workspace: Workspace | None = None
         self._schedule()
         self._last_use = self._device.mark()
 
@@ -54,7 +55,8 @@ class Program:
         return [(name, kernel.nodes) for kernel, name in self._names.items()]
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
-        inputs = [self._device.dense(tensor) for tensor in inputs]
+        # A subgraph hands its results over on the host.
+        inputs = [self._device.upload(x) if isinstance(x, np.ndarray) else self._device.dense(x) for x in inputs]
         with self._lock:
             self._device.follow(self._last_use)
             try:
@@ -80,7 +82,7 @@ class Program:
         self._executable = Executable(steps, device.target, device.build)
         self._place_buffers(steps)
         self._bindings: dict[tuple[tuple[str, int], ...], Binding] = {}
-        self._workspace: Workspace | None = None
+        self._workspace = None
 
     def _place_buffers(self, steps: Sequence[Step]) -> None:
         """Number the memory of a run: the fault report, the weights, the arena's slots, the inputs, the outputs."""
@@ -164,14 +166,9 @@ def _bad_index(kernel: LoopKernel, index: int, size: int) -> ClikaError:
     return invalid(f"{' or '.join(map(str, suspects))}: index {index} is out of range for an axis of size {size}")
 
 
-@functools.cache
-def _lowerer(dtypes: frozenset[np.dtype]) -> Lowerer:
-    return Lowerer(dtypes, sweeps)
-
-
 def _declines(node: Node, device: Device) -> str | None:
     assert isinstance(device, Accelerator)
-    return _lowerer(device.target.dtypes).declines(node)
+    return lowerer(device.target.dtypes).declines(node)
 
 
 COMPILER = PartitionCompiler("generated", _declines, Program)

@@ -15,6 +15,7 @@ from clika_core.gpu._steps import Launch, LibraryCall, Step
 from clika_core.gpu._sweeps import Scan, Scatter, generate_scan, generate_scatter
 from clika_core.gpu._target import Target
 from clika_core.gpu._tiles import generate_tiled
+from clika_core.gpu._top_k import TopK, generate_top_k
 from clika_core.gpu._vectors import generate_vectorized
 from clika_core.gpu._windows import generate_depthwise, generate_pool
 from clika_core.loops import (
@@ -63,6 +64,8 @@ class Scheduler:
                 return [generate_scatter(kernel, target)]
             case Scan():
                 return [generate_scan(kernel, target)]
+            case TopK():
+                return [generate_top_k(kernel, target)]
             case Loop():
                 return [generate_loop(kernel, target)]
             case Pool():
@@ -87,4 +90,4 @@ class Scheduler:
             return [*self._each(before), call]
         bare, epilogue = without_epilogue(kernel)
         call = self._library(a, kernel.b, bare.stores[0].target)
-        return call and [*self._each(before), call, *self.steps(epilogue)]
+        return [*self._each(before), call, *self.steps(epilogue)] if call else None

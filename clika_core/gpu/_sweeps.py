@@ -7,15 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from clika_core._plugins.kernels import KernelSet
+from clika_core.gpu._lowerings import lowering
 from clika_core.gpu._scalars import c_type, identity, operation
 from clika_core.gpu._source import Point, Source, each_point
 from clika_core.gpu._steps import Launch
 from clika_core.gpu._target import Target
 from clika_core.loops import Builder, Expr, Loop, Store, Strides, Tensor, View, dims
 from clika_core.loops._operators.registry import unless_number
-
-sweeps = KernelSet(family="kernel")
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -40,12 +38,12 @@ class Scan(Loop):
     exclusive: bool
 
 
-@sweeps("ScatterElements", declines=unless_number)
+@lowering("ScatterElements", declines=unless_number)
 def scatter_elements(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, op: str | None) -> Tensor:
     return _scatter(b, x, {axis: b.checked(b.store(indices), x.shape[axis])}, updates, op)
 
 
-@sweeps("ScatterND", declines=unless_number)
+@lowering("ScatterND", declines=unless_number)
 def scatter_nd(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, depth: int, op: str | None) -> Tensor:
     picks = (dims.product(indices.shape[:-1]), *[1] * (x.rank - 1))
     parts = {axis: b.store(indices).cut(-1, axis, 1).reshape(picks) for axis in range(depth)}
@@ -67,7 +65,7 @@ def _scatter(b: Builder, x: Tensor, chosen: Mapping[int, Tensor], updates: Tenso
     return b.read(result, x.shape)
 
 
-@sweeps("CumSum", "CumProd", declines=unless_number)
+@lowering("CumSum", "CumProd", declines=unless_number)
 def running_total(b: Builder, x: Tensor, _: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Tensor:
     def turned(tensor: Tensor) -> Tensor:
         return tensor.cut(axis, x.shape[axis] - 1, x.shape[axis], -1) if reverse else tensor

@@ -66,9 +66,8 @@ FUNCTION float round_to_odd(f64 x) {
 }
 """
 
-_DTYPES = frozenset(
-    map(np.dtype, (bool, "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", ml_dtypes.bfloat16))
-)
+_DTYPES = frozenset(np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4"))
+_DTYPES |= {np.dtype(ml_dtypes.bfloat16)}
 
 
 @attrs.frozen(kw_only=True)

@@ -88,7 +88,9 @@ class _VectorProduct:
         height = s.let(least(f"{s.size(product.rows)} - {first_row}", str(self._height)))
         is_whole = dims.exact_quotient(product.columns, width) is not None
         count = width if is_whole else s.let(least(f"{s.size(product.columns)} - {self._panel} * {width}", str(width)))
-        with s.loop(height) as i:
-            outer, first = product.coordinates(s, self._batch, s.let(f"{first_row} + {i}"))
-            with s.loop(count) as j:
-                product.finish(s, [*outer, s.let(f"{first} + {self._panel} * {width} + {j}")], f"sums[{i}][{j}]")
+        with s.loop(height) as row:
+            outer, first = product.coordinates(s, self._batch, s.let(f"{first_row} + {row}"))
+            with s.loop(count) as column:
+                product.finish(
+                    s, [*outer, s.let(f"{first} + {self._panel} * {width} + {column}")], f"sums[{row}][{column}]"
+                )

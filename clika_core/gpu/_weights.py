@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -27,7 +28,7 @@ class Panels(Buffer):
     @classmethod
     def of(cls, array: Array, groups: int, width: int, dtype: np.dtype) -> View:
         columns = array.shape[-1] // groups
-        shape = (groups, -(-columns // width), int(np.prod(array.shape[:-1])), width)
+        shape = (groups, -(-columns // width), math.prod(array.shape[:-1]), width)
         dense = View.new(dtype, shape)
         return View(cls(dtype, dense.buffer.size, array, groups=groups, width=width), dense.strides)
 
@@ -46,7 +47,7 @@ def _flat(array: Array, device: Accelerator) -> Memory:
 
 
 def _panels(array: Array, device: Accelerator, groups: int, width: int, dtype: Any) -> Memory:
-    depth, columns = int(np.prod(array.shape[:-1])), array.shape[-1] // groups
+    depth, columns = math.prod(array.shape[:-1]), array.shape[-1] // groups
     matrices = array.reshape(depth, groups, columns).swapaxes(0, 1)
     packed = np.zeros((groups, -(-columns // width), depth, width), dtype)
     for panel in range(packed.shape[1]):

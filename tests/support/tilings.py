@@ -31,5 +31,10 @@ def clika_partition_compilers(backend):
 
 
 @hookimpl
+def clika_kernels(backend):
+    return clika_opencl.clika_kernels("opencl") if backend in _LIMITS else []
+
+
+@hookimpl
 def clika_weight_packers(backend):
     return clika_opencl.clika_weight_packers("opencl") if backend in _LIMITS else []

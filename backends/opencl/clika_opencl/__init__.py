@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from clika_core import ClikaError, Status, hookimpl
-from clika_core.backend import Backend, Device, PartitionCompiler, WeightPacker
+from clika_core.backend import Backend, Device, Kernel, PartitionCompiler, WeightPacker
 
 CLIKA_HOOK_VERSION = 1
 
@@ -29,6 +29,15 @@ def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler]:
     from clika_core.gpu import COMPILER
 
     return [COMPILER]
+
+
+@hookimpl
+def clika_kernels(backend: str) -> Iterable[Kernel]:
+    if backend != "opencl":
+        return []
+    from clika_core.gpu import KERNELS
+
+    return KERNELS
 
 
 @hookimpl

@@ -106,10 +106,10 @@ class OpenCLDevice(Accelerator):
         return tensor.base_data, tensor.offset
 
     def address(self, tensor: Tensor) -> tuple[Hashable, int]:
-        buffer = tensor.base_data
-        if not isinstance(buffer, cl.MemoryObjectHolder):
+        buffer, offset = self.locate(tensor)
+        if buffer is None:
             return None, 0
-        return (buffer.associated_memobject or buffer).int_ptr, buffer.offset + tensor.offset
+        return (buffer.associated_memobject or buffer).int_ptr, buffer.offset + offset
 
     def write(self, memory: Memory, array: Array, *, keep: bool = False) -> None:
         if array.nbytes:
@@ -169,8 +169,8 @@ class OpenCLDevice(Accelerator):
     @contextlib.contextmanager
     def _beside(self, tensor: Tensor) -> Iterator[None]:
         """Work in the tensor's context, after whatever is still writing it."""
-        is_near = tensor.context == self.context
-        with self._on(self.queue if is_near else cl.CommandQueue(tensor.context, self.native)):
+        home = tensor.context or self.context
+        with self._on(self.queue if home == self.context else cl.CommandQueue(home, self.native)):
             self._wait_for(tensor)
             yield
 

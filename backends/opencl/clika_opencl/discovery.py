@@ -7,10 +7,11 @@ import pyopencl as cl
 from clika_core import ClikaError, Status
 from clika_core.gpu import OPENCL, Target
 from clika_opencl.device import OpenCLDevice
+from clika_opencl.programs import compile_text
 
 _ADVICE = (
     "install your GPU vendor's OpenCL driver, or PoCL to run on the CPU: "
-    "pip install 'pyopencl[pocl]', or apt install pocl-opencl-icd"
+    "apt install pocl-opencl-icd, or pip install 'pyopencl[pocl]'"
 )
 MOST_THREADS = 256
 
@@ -72,7 +73,7 @@ def _problem_of(native: cl.Device) -> str | None:
         return "has no 64-bit integers"
     if native.version.endswith("-generic"):  # PoCL's word for a CPU that is newer than its LLVM.
         try:
-            cl.Program(cl.Context([native]), "__kernel void probe(void) {}").build(cache_dir=False)
+            compile_text(cl.Context([native]), native, "__kernel void probe(void) {}", [])
         except cl.Error:
-            return f"cannot compile, as PoCL {native.driver_version} does not know this CPU (a system package may)"
+            return f"cannot compile, as PoCL {native.driver_version} does not know this CPU (Debian's build may)"
     return None

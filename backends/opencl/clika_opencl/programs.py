@@ -19,6 +19,11 @@ def build_program(context: cl.Context, device: cl.Device, text: str) -> cl.Progr
     if binary := _CACHE.get(key):
         with contextlib.suppress(cl.Error):  # A driver may reject what an earlier build of itself made.
             return cl.Program(context, [device], [binary]).build(options, [device])
-    program = cl.Program(context, text).build(options, [device], cache_dir=False)
+    program = compile_text(context, device, text, options)
     _CACHE.put(key, program.binaries[program.devices.index(device)])
     return program
+
+
+def compile_text(context: cl.Context, device: cl.Device, text: str, options: list[str]) -> cl.Program:
+    """Without PyOpenCL's own disk cache, which has no bound on its size."""
+    return cl.Program(context, text).build(options, [device], cache_dir=False)  # type: ignore[arg-type]

@@ -58,7 +58,7 @@ class ndarray:
 
 def empty(shape, dtype=float, order="C"):
     dtype = np.dtype(dtype)
-    if dtype.isbuiltin != 1 and dtype.name != "bfloat16":
+    if dtype.type.__module__ != "numpy" and dtype.name != "bfloat16":
         raise ValueError(f"Unsupported dtype {dtype}")
     try:
         mem = Memory(math.prod(shape) * dtype.itemsize)

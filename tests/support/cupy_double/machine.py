@@ -10,6 +10,8 @@ import numpy as np
 GUARD, GARBAGE, MARGIN = 0xA5, 0xFF, 256
 CAPTURE_INVALIDATED, OUT_OF_MEMORY = 901, 2
 lock = threading.RLock()
+blocks, graphs = weakref.WeakSet(), weakref.WeakSet()
+_streams, _null_queues = weakref.WeakValueDictionary(), {}
 
 
 class State:
@@ -71,8 +73,6 @@ class Device:
 class Block:
     """The bytes behind an allocation. Queued work holds on to it, so a mistake fails a test and not the process."""
 
-    everything = weakref.WeakSet()
-
     def __init__(self, size, device):
         self._storage = np.full(size + 3 * MARGIN, GUARD, np.uint8)
         self._start = MARGIN + -self._storage.ctypes.data % MARGIN
@@ -80,12 +80,12 @@ class Block:
         self.bytes[:] = GARBAGE
         self.address, self.device, self.is_freed = self._storage.ctypes.data + self._start, device, False
         with lock:
-            self.everything.add(self)
+            blocks.add(self)
 
     @classmethod
     def at(cls, address):
         with lock:
-            return next(b for b in cls.everything if b.address <= address <= b.address + b.bytes.size)
+            return next(b for b in blocks if b.address <= address <= b.address + b.bytes.size)
 
     def view(self, address, count):
         assert self.address <= address <= address + count <= self.address + self.bytes.size, "outside the allocation"
@@ -98,7 +98,7 @@ class Block:
 
 def bytes_in_use():
     with lock:
-        return sum(block.bytes.size for block in Block.everything if not block.is_freed and block.device is not None)
+        return sum(block.bytes.size for block in blocks if not block.is_freed and block.device is not None)
 
 
 class Memory:
@@ -119,7 +119,8 @@ class MemoryPointer:
 
     def copy_from_host_async(self, mem, size, stream=None):
         source = _host_bytes(mem, size)
-        pinned = next((block for block in PinnedMemory.blocks if block.address == mem), None)
+        with lock:
+            pinned = next((block for block in blocks if block.address == mem), None)
         state.counts["pinned upload" if pinned else "pageable upload"] += 1
         # Only pinned memory is read after the call returns.
         self._queue(
@@ -141,15 +142,13 @@ def _host_bytes(address, size):
 
 
 class PinnedMemory(np.ndarray):
-    blocks = weakref.WeakSet()
+    ptr: int
 
 
 def alloc_pinned_memory(size):
     block = Block(size, None)
     pinned = np.frombuffer(memoryview(block.bytes), np.uint8).view(PinnedMemory)
     pinned.ptr = block.address
-    with lock:
-        PinnedMemory.blocks = weakref.WeakSet([*PinnedMemory.blocks, block])
     # The pool hands it to someone else as soon as it is dropped.
     weakref.finalize(pinned, lambda: block.bytes.fill(GARBAGE))
     return pinned
@@ -176,17 +175,14 @@ class Event:
 
 
 class Stream:
-    _by_pointer = weakref.WeakValueDictionary()
-    _null_queues = {}  # noqa: RUF012
-
     def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
         self.ptr, self.device_id = (0, -1) if null else (id(self), Device().id)
         self._queue, self.captured = None if null else Queue(self.device_id), None
-        self._by_pointer.setdefault(self.ptr, self)
+        _streams.setdefault(self.ptr, self)
 
     @classmethod
     def at(cls, pointer):
-        return Stream.null if pointer in (0, 1) else cls._by_pointer[pointer]
+        return Stream.null if pointer in (0, 1) else _streams[pointer]
 
     @classmethod
     def from_external(cls, obj):
@@ -198,7 +194,7 @@ class Stream:
 
     @property
     def queue(self):
-        return self._queue or self._null_queues.setdefault(Device().id, Queue(Device().id))
+        return self._queue or _null_queues.setdefault(Device().id, Queue(Device().id))
 
     def __cuda_stream__(self):
         return 0, self.ptr
@@ -218,12 +214,12 @@ class Stream:
     def __exit__(self, *_):
         local.streams[Device().id].pop()
 
-    def enqueue(self, work, blocks=()):
-        assert {self.queue.device, *(block.device for block in blocks)} == {Device().id}, "another device is current"
-        assert not any(block.is_freed for block in blocks), "the memory has been freed"
+    def enqueue(self, work, used=()):
+        assert {self.queue.device, *(block.device for block in used)} == {Device().id}, "another device is current"
+        assert not any(block.is_freed for block in used), "the memory has been freed"
         with lock:
             if self.captured is not None:
-                self.captured.append((work, blocks))
+                self.captured.append((work, used))
             else:
                 self.queue.pending.append(work)
                 self.queue.queued += 1
@@ -267,14 +263,12 @@ def get_current_stream(device_id=-1):
 class Graph:
     """Like a real one, it does not keep its memory from being freed."""
 
-    alive = weakref.WeakSet()
-
     def __init__(self, captured):
         self._captured = captured
-        self.alive.add(self)
+        graphs.add(self)
 
     def launch(self, stream=None):
         state.counts["replay"] += 1
         with lock:
-            for work, blocks in self._captured:
-                (stream or get_current_stream()).enqueue(work, blocks)
+            for work, used in self._captured:
+                (stream or get_current_stream()).enqueue(work, used)
