@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from clika_core._errors import invalid
+from clika_core._files.collector import collector_paused
 from clika_core._files.decoding import ABSENT
 from clika_core._files.fields import set_opsets
 from clika_core._files.reading import Source, read_model
@@ -160,6 +161,7 @@ class OnnxModel:
         save_model(prepare_for_saving(self._model), path)
 
 
+@collector_paused()
 def load(
     source: Source, device: Placement | str = "cpu", *, optimize: bool = True, **compile_options: Any
 ) -> ModelGraph:

@@ -12,8 +12,9 @@ from clika_core.loops._expressions import REDUCTIONS, Expr, accumulator, const, 
 from clika_core.loops._kernels import Attention, Convolution, Loop, LoopKernel, MatMul, Pool, Store, strides_in
 from clika_core.loops._lowering import Lowered, Lowerer
 from clika_core.loops._memory import MemoryPlan, plan_memory
+from clika_core.loops._products import product
 from clika_core.loops._signature import Signature
-from clika_core.loops._tensor import Tensor
+from clika_core.loops._tensor import Tensor, where
 from clika_core.loops._views import Buffer, Factor, Strides, View
 
 __all__ = [
@@ -47,8 +48,10 @@ __all__ = [
     "expr",
     "load",
     "plan_memory",
+    "product",
     "restride",
     "rewrite",
     "strides_in",
     "walk",
+    "where",
 ]

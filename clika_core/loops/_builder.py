@@ -27,7 +27,8 @@ class Builder:
 
     node: Node
 
-    def __init__(self) -> None:
+    def __init__(self, matrix_type: np.dtype | None = None) -> None:
+        self.matrix_type = matrix_type
         self.kernels: list[LoopKernel] = []
         self._copies: dict[tuple[Expr, Shape, tuple[int, ...]], View] = {}
         self._ages: dict[object, int] = {}

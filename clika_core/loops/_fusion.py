@@ -44,7 +44,7 @@ def _fuse_epilogues(kernels: Sequence[LoopKernel]) -> list[LoopKernel]:
         position = len(kept)
         if isinstance(kernel, Loop) and not kernel.reduced:
             source = max((last_writer.get(view.buffer, -1) for view in kernel.reads()), default=-1)
-            if source >= 0 and not isinstance(kept[source], Loop) and _absorb(kept[source], kernel):
+            if source >= 0 and kept[source].takes_epilogue and _absorb(kept[source], kernel):
                 position = source
         if position == len(kept):
             kept.append(kernel)

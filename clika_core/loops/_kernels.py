@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import attrs
 
@@ -32,6 +32,8 @@ class Store:
 class LoopKernel:
     """Computes its stores at every point of `shape`. In all kinds but `Loop` they start from an accumulator."""
 
+    #: Whether fusion may change its stores.
+    takes_epilogue: ClassVar[bool] = True
     shape: Shape
     stores: tuple[Store, ...]
     nodes: Sequence[Node] = attrs.field(default=(), repr=False)
@@ -72,6 +74,7 @@ class Loop(LoopKernel):
     If it is `collapsed`, the stores do not vary along those axes and happen once, even if they are empty.
     """
 
+    takes_epilogue: ClassVar[bool] = False
     reduced: tuple[int, ...] = ()
     collapsed: bool = False
 
@@ -80,7 +83,7 @@ class Loop(LoopKernel):
 class MatMul(LoopKernel):
     """[batch, M, K] times [batch, K, N], with the shape [batch, M, N]. K, and N in `b`, have one stride each.
 
-    uint8 times int8 accumulates in int32. `b` may hold half-precision floats if it is a constant.
+    uint8 times int8 accumulates in int32, and a bfloat16 `a` in float32. `b` may hold half-precision floats if it is a constant.
     """
 
     a: View

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import attrs
 import numpy as np
 
 from clika_core._nodes import Node, Value
-from clika_core._plugins.kernels import Kernel, KernelSet
+from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import Partition
 from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim, Shape
@@ -33,8 +33,8 @@ class Lowered:
 class Lowerer:
     """The operators that a backend can compile: the shared ones on its `dtypes`, and any `extra` of its own."""
 
-    def __init__(self, dtypes: Collection[np.dtype], extra: KernelSet | None = None) -> None:
-        self._dtypes, self._extra = set(dtypes), extra or KernelSet()
+    def __init__(self, dtypes: Collection[np.dtype], extra: Iterable[Kernel] = ()) -> None:
+        self._dtypes, self._extra = set(dtypes), extra
 
     @functools.cached_property
     def _table(self) -> dict[str, Kernel]:
@@ -49,14 +49,15 @@ class Lowerer:
                 return f"no generated kernel for {value.dtype}"
         return entry.refusal(attrs.evolve(node, attributes=node.resolved))
 
-    def lower(self, partition: Partition) -> Lowered:
-        return _Lowering(partition, self._table).run()
+    def lower(self, partition: Partition, matrix_type: np.dtype | None = None) -> Lowered:
+        """With a `matrix_type`, float32 activations are cast to it before they meet constant weights."""
+        return _Lowering(partition, self._table, Builder(matrix_type)).run()
 
 
 class _Lowering:
-    def __init__(self, partition: Partition, table: Mapping[str, Kernel]) -> None:
+    def __init__(self, partition: Partition, table: Mapping[str, Kernel], builder: Builder) -> None:
         self._partition, self._table = partition, table
-        self._builder = Builder()
+        self._builder = builder
         self._inlining = Inlining(partition, lambda node: table[node.operator].family)
         self._tensors: dict[Value, Tensor] = {}
         self._outputs = {value: _new_view(value) for value in partition.outputs}

@@ -12,6 +12,9 @@ from clika_core.loops._kernels import Convolution, MatMul
 from clika_core.loops._tensor import Tensor, broadcast_shapes
 from clika_core.loops._views import View
 
+# With fewer channels a convolution is bound by memory, or is depthwise, and narrower inputs gain nothing.
+NARROWED_CHANNELS = 16
+
 
 def product(x: Tensor, y: Tensor) -> Tensor:
     """Of two matrices, or of batches of them that broadcast."""
@@ -19,7 +22,8 @@ def product(x: Tensor, y: Tensor) -> Tensor:
     rows, depth, columns = x.shape[-2], x.shape[-1], y.shape[-1]
     if depth == 0:
         return b.number(0, _sum_type(x)).broadcast((*batch, rows, columns))
-    left, right = b.operand(x, plain=[-1]), _weights(y, plain=[-2, -1])
+    right = _weights(y, plain=[-2, -1])
+    left = b.operand(_narrowed(x, y) if y.rank == 2 else x, plain=[-1])
     left = left.through(left.strides.broadcast((*batch, rows, depth)).merge(len(batch)))
     right = right.through(right.strides.broadcast((*batch, depth, columns)).merge(len(batch)))
     result = b.accumulate(MatMul, (dims.product(batch), rows, columns), _sum_type(x), a=left, b=right)
@@ -30,10 +34,17 @@ def convolve(
     x: Tensor, w: Tensor, windows: tuple[Window, ...], group: int, sizes: Sequence[dims.Dim], padding: int = 0
 ) -> Tensor:
     """Takes and gives ONNX's order of axes. `sizes` are the result's spatial extents."""
-    pixels = x.builder.operand(x.move_axis(1, -1), plain=range(x.rank))
+    narrow = _narrowed(x, w) if dims.nominal(w.shape[1]) >= NARROWED_CHANNELS else x
+    pixels = x.builder.operand(narrow.move_axis(1, -1), plain=range(x.rank))
     filters = _weights(w.transpose((*range(2, w.rank), 1, 0)), plain=range(w.rank))
     fields = {"x": pixels, "w": filters, "windows": windows, "group": group, "padding": padding}
     return x.builder.accumulate(Convolution, (x.shape[0], *sizes, w.shape[0]), _sum_type(x), **fields).move_axis(-1, 1)
+
+
+def _narrowed(x: Tensor, w: Tensor) -> Tensor:
+    """The activations in the type that the caller allows for products with weights."""
+    dtype = x.builder.matrix_type
+    return x.cast(dtype) if dtype is not None and x.dtype == np.float32 and w.constant() is not None else x
 
 
 def _sum_type(x: Tensor) -> np.dtype:
@@ -42,6 +53,8 @@ def _sum_type(x: Tensor) -> np.dtype:
 
 def _weights(w: Tensor, plain: Iterable[int]) -> View:
     """A half-precision constant stays so, for the backend to widen as it loads."""
+    if w.expr.op == "const" and (array := w.constant()) is not None:
+        return View.of(np.array(array))
     stored = w.unwidened()
     is_weight = stored.expr.view is not None and stored.expr.view.buffer.constant is not None
     fits = is_weight and all(stored.expr.payload.strides.stride(axis) is not None for axis in plain)

@@ -38,5 +38,6 @@ def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler]:
         return []
     from clika_cpu.jit.compiler import compiler_for
     from clika_cpu.jit.target import Target
+    from clika_cpu.jit.trees import tree_compiler_for
 
-    return [compiler_for(Target.host())]
+    return [compiler_for(Target.host()), tree_compiler_for(Target.host())]

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-import weakref
 
 import numpy as np
 
-from clika_core.backend import Device, Node, Partition, PartitionCompiler, Weights
+from clika_core.backend import Device, Node, Partition, PartitionCompiler
 from clika_core.loops import Lowerer
 from clika_cpu.jit.codegen.values import BF16
-from clika_cpu.jit.runtime.memory import Memory
 from clika_cpu.jit.runtime.program import NativeProgram
 from clika_cpu.jit.selection import Selector
+from clika_cpu.jit.steps import block_quantized, recurrent
 from clika_cpu.jit.target import Target
 
-_lowerer = Lowerer([BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))])
-# All the programs of a graph share its weights, and so, by that key, its memory.
-_memories: weakref.WeakKeyDictionary[Weights, Memory] = weakref.WeakKeyDictionary()
+_DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))]
+_lowerer = Lowerer(_DTYPES, [*recurrent.lowering, *block_quantized.lowering])
 
 
 def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
@@ -30,11 +28,11 @@ def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
 
 
 def _compile(partition: Partition, target: Target, *, winograd: bool) -> NativeProgram:
-    lowered, selector = _lowerer.lower(partition), Selector(partition, target, winograd=winograd)
+    matrix_type = BF16 if partition.options.precision == "bf16" and target.has_bf16_dot else None
+    lowered, selector = _lowerer.lower(partition, matrix_type), Selector(partition, target, winograd=winograd)
     for kernel in lowered.kernels:
         selector.add(kernel)
-    memory = _memories.setdefault(partition.weights, Memory())
-    program = NativeProgram(partition, selector.entries, [*lowered.inputs, *lowered.outputs], target, memory)
+    program = NativeProgram(partition, selector.entries, [*lowered.inputs, *lowered.outputs], target)
     program.without_winograd = functools.cache(functools.partial(_compile, partition, target, winograd=False))
     return program
 
@@ -43,10 +41,7 @@ def _integer_weights_vary(node: Node) -> str | None:
     """Byte products read their weights packed, which happens once."""
     position = {"MatMulInteger": 1, "ConvInteger": 1, "QLinearMatMul": 3, "QLinearConv": 3}.get(node.op_type)
     weights = None if position is None else node.input(position)
-    if weights is None or (
-        weights.constant is not None
-        and weights.constant.size > 1
-        and (weights.constant.ndim == 2 or "Conv" in node.op_type)
-    ):
-        return None
-    return "its weights are not one constant matrix"
+    is_packable = weights is None or (
+        weights.constant is not None and (weights.constant.ndim == 2 or "Conv" in node.op_type)
+    )
+    return None if is_packable else "its weights are not one constant matrix"

@@ -69,10 +69,19 @@ def winograd(weights: Array, device: Device, tiles: tuple[CookToom, ...], vector
     return packed.reshape(-1)
 
 
+def gates(weights: Array, device: Device, lanes: int) -> Array:
+    """[directions, gates * hidden, hidden] as [directions, panels, hidden, gates, lanes]."""
+    sides, _, hidden = weights.shape
+    by_gate = np.pad(weights.reshape(sides, -1, hidden, hidden), [(0, 0), (0, 0), (0, -hidden % lanes), (0, 0)])
+    return dense(by_gate.reshape(sides, by_gate.shape[1], -1, lanes, hidden).transpose(0, 2, 4, 1, 3), device, F32)
+
+
 def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
     packed = weight_zeros(weights.shape, dtype)
     packed[...] = weights
     return packed.reshape(-1)
 
 
-PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in (narrowest, panels, winograd, dense)]
+PACKERS = [
+    WeightPacker(f"jit.{function.__name__}", function) for function in (narrowest, panels, winograd, gates, dense)
+]

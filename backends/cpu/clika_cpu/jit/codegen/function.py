@@ -159,10 +159,10 @@ class Function:
 
     def loop(self, start: Index, stop: Index, step: Index = 1, *, unroll: int = 1) -> Iterator[Index]:
         """`for i in f.loop(0, n):` emits a loop. One of at most `unroll` known iterations is written out."""
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-            if len(range(start, stop, step)) <= unroll:
-                yield from range(start, stop, step)
-                return
+        is_known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if is_known and len(positions := range(start, stop, step)) <= unroll:  # type: ignore[arg-type]
+            yield from positions
+            return
         counter, body, after = self.variable(start), self._label(), self._label()
         self.line(f"br {self.value(start < stop, BOOL)}, label %{body}, label %{after}\n{body}:")
         with self._scope():

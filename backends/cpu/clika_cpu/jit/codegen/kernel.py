@@ -43,8 +43,9 @@ class Step(abc.ABC):
 
 
 class Kernel(Function):
-    """`kernel(arguments, task, scratch)` does one task. Task -1 asks for their count, negated if it is not worth sharing.
+    """`kernel(arguments, task, scratch)` does one task.
 
+    Task -1 asks for their count, which is negated if they are not worth sharing among threads.
     The arguments are the address for reports, then the signature's pointers, then its symbols.
     """
 

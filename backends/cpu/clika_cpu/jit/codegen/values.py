@@ -20,6 +20,7 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
+_NEUTRAL = {"add": 0, "sub": 0, "shl": 0, "ashr": 0, "mul": 1, "sdiv": 1, "udiv": 1}
 
 
 @functools.cache
@@ -52,9 +53,9 @@ def literal(number: Any, dtype: np.dtype, lanes: int) -> str:
 def _binary(signed: str, unsigned: str, real: str, swapped: bool = False) -> Callable[[Value, Number], Value]:
     def emit(self: Value, other: Number) -> Value:
         is_integer = self.dtype.kind != "f"
-        if is_integer and type(other) is int and (not swapped or signed in ("add", "mul")):
-            if other == (1 if signed in ("mul", "sdiv") else 0 if signed in ("add", "sub", "shl", "ashr") else None):
-                return self
+        commutes = signed in ("add", "mul")
+        if is_integer and type(other) is int and other == _NEUTRAL.get(signed) and (commutes or not swapped):
+            return self
         a, b = self.f.matched(other, self) if swapped else self.f.matched(self, other)
         instruction = real if not is_integer else signed if a.dtype.kind == "i" else unsigned
         return self.f.compute(BOOL if "cmp" in instruction else a.dtype, a.lanes, f"{instruction} {a}, {b.name}")

@@ -1,4 +1,4 @@
-"""Memory for arenas, outputs and packed weights. Fresh pages are slow, so blocks are reused; big ones use huge pages."""
+"""Memory for arenas, outputs and packed weights. Fresh pages are slow, so blocks are reused."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clika_core.backend import Array
+from clika_core.backend import Array, Weights
 
 HUGE_PAGE = 2 << 20
 SLAB_BYTES = 32 << 20
@@ -55,7 +55,8 @@ class _Slabs:
             whole = reference()
         if whole is None or start + size > end:
             block = _block(max(size, SLAB_BYTES))
-            assert isinstance(whole := block.base, np.ndarray)
+            whole = block.base
+            assert isinstance(whole, np.ndarray)
             start = block.ctypes.data - whole.ctypes.data
             end = start + len(block)
         self._rest.append((weakref.ref(whole), start + -(-size // 64) * 64, end))
@@ -115,3 +116,11 @@ class Memory:
         for capacity in self.spare.copy().keys() - self._wanted:
             self.spare.pop(capacity, None)
         self.peak, self._wanted = 0, set()
+
+
+_memories: weakref.WeakKeyDictionary[Weights, Memory] = weakref.WeakKeyDictionary()
+
+
+def memory_of(weights: Weights) -> Memory:
+    """All the programs of a graph share its weights, and so, by that key, its memory."""
+    return _memories.setdefault(weights, Memory())

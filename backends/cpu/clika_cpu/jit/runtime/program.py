@@ -13,12 +13,12 @@ import attrs
 import numpy as np
 
 from clika_core import ClikaError, Status
-from clika_core.backend import MAX_TENSOR_BYTES, Array, Node, Partition, StepTime, invalid
+from clika_core.backend import MAX_TENSOR_BYTES, Array, Node, Partition, StepTime, Weights, invalid
 from clika_core.loops import Buffer, Dim, Signature, dims, plan_memory
 from clika_cpu.jit.codegen.function import module_text
 from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Outcome, Step
 from clika_cpu.jit.runtime import linking
-from clika_cpu.jit.runtime.memory import POOLED_BYTES, Memory
+from clika_cpu.jit.runtime.memory import POOLED_BYTES, memory_of
 from clika_cpu.jit.runtime.scheduler import MAX_ARGUMENTS, Header
 from clika_cpu.jit.runtime.workers import MAX_THREADS, workers
 from clika_cpu.jit.target import Target
@@ -26,14 +26,27 @@ from clika_cpu.jit.target import Target
 RESERVED_BYTES = 8 * Header.WORDS + SCRATCH_BYTES
 MAX_BINDINGS = 64
 
+#: How the scheduler makes one argument: the array that it points into, two positions in the values, and a constant.
+Recipe = tuple[int, int, int, int]
+_ARENA: Recipe = (0, 1, 1, 0)
+
+
+def _number(value: int) -> Recipe:
+    return -1, 1, 1, value
+
 
 @attrs.frozen
 class Entry:
-    """A step, with what a profile says about it."""
+    """Steps that run as one, with what a profile says about them."""
 
-    step: Step
+    steps: Sequence[Step]
     nodes: Sequence[Node]
     flops: Dim = 0
+    bytes: Dim = 0
+
+    def __add__(self, other: Entry) -> Entry:
+        parts = (*self.steps, *other.steps), (*self.nodes, *other.nodes)
+        return Entry(*parts, self.flops + other.flops, self.bytes + other.bytes)
 
 
 @attrs.frozen
@@ -59,49 +72,56 @@ class NativeProgram:
     without_winograd: Callable[[], NativeProgram]
 
     def __init__(
-        self, partition: Partition, entries: Sequence[Entry], external: Sequence[Buffer], target: Target, memory: Memory
+        self, partition: Partition, entries: Sequence[Entry], external: Sequence[Buffer], target: Target
     ) -> None:
         """`external` has the buffers of the partition's inputs, then those of its outputs."""
-        self._memory, self._workers = memory, workers()
+        self._memory, self._workers = memory_of(partition.weights), workers()
         self._walk = self._workers.walk
         self._threads = min(partition.options.threads or 1, MAX_THREADS)
         self._limit = partition.options.memory_limit
         self._outputs = [(len(value.shape or ()), value.dtype) for value in partition.outputs]
-        self._steps = [(entry.step.name, entry.nodes) for entry in entries]
+        self._steps = [(entry.steps[0].name, entry.nodes) for entry in entries]
+        self._costs = [cost for entry in entries for cost in (entry.flops, entry.bytes)]
         self._held: list[Any] = []
         self._positions: dict[Dim, int] = {}
-        signatures = [Signature(entry.step) for entry in entries]
+        self._bindings: dict[int, Binding] = {}
+        signatures = [[Signature(step) for step in entry.steps] for entry in entries]
         arrays = {buffer: position for position, buffer in enumerate(external, 1)}
-        used = [[buffer for buffer, _ in signature.pointers] for signature in signatures]
+        used = ([buffer for signature in group for buffer, _ in signature.pointers] for group in signatures)
         self._plan = plan_memory([[b for b in buffers if b not in arrays and b.constant is None] for buffers in used])
         self._table = array.array("q", [self._workers.address, self._threads, len(entries)])
-        for entry, signature in zip(entries, signatures, strict=True):
-            self._add(entry.step, signature, target, arrays, partition)
+        for entry, group in zip(entries, signatures, strict=True):
+            kernels = [self._link(step, signature, target) for step, signature in zip(entry.steps, group, strict=True)]
+            self._add(kernels, [self._recipes(signature, arrays, partition.weights) for signature in group])
         extents = [dim for value in partition.outputs for dim in value.shape or ()]
         self._evaluate = dims.evaluator([*self._positions, *itertools.chain(*self._plan.demands), *extents])
-        moved = (sum(b.size * b.dtype.itemsize for b in set(buffers)) for buffers in used)
-        self._costs = [cost for pair in zip((entry.flops for entry in entries), moved, strict=True) for cost in pair]
-        self._bindings: dict[int, Binding] = {}
-        memory.programs += 1
+        self._memory.programs += 1
 
-    def _add(
-        self, step: Step, signature: Signature, target: Target, arrays: Mapping[Buffer, int], partition: Partition
-    ) -> None:
-        library = linking.load(signature.text, target, lambda: source_of(step, signature, target), ["kernel"])
+    def _link(self, step: Step, signature: Signature, target: Target) -> int:
+        self._held.append(linking.load(signature.text, target, lambda: source_of(step, signature, target), ["kernel"]))
+        return self._held[-1]["kernel"]
+
+    def _add(self, kernels: Sequence[int], arguments: Sequence[list[Recipe]]) -> None:
+        kernel, recipes = kernels[0], arguments[0]
+        if len(kernels) > 1:
+            kernel, recipes = self._workers.together, [_number(len(kernels))]
+            for part, own in zip(kernels, arguments, strict=True):
+                recipes += [_number(part), _number(1 + len(own)), _ARENA, *own]
+        assert len(recipes) < MAX_ARGUMENTS
+        self._table.extend([kernel, len(recipes), *itertools.chain(*recipes)])
+
+    def _recipes(self, signature: Signature, arrays: Mapping[Buffer, int], weights: Weights) -> list[Recipe]:
         recipes = []
         for buffer, offset in signature.pointers:
             if buffer.constant is not None:
-                self._held.append(weights := partition.weights.resident(buffer.constant))
-                home, slot, base = -1, 1, weights.ctypes.data
+                self._held.append(resident := weights.resident(buffer.constant))
+                home, slot, base = -1, 1, resident.ctypes.data
             elif buffer in arrays:
                 home, slot, base = arrays[buffer], 1, 0
             else:
                 home, slot, base = 0, 2 + self._plan.slots[buffer], RESERVED_BYTES
             recipes.append((home, slot, *self._term(offset * buffer.dtype.itemsize, base)))
-        recipes += [(-1, 1, *self._term(dims.symbol(name, -(2**63)), 0)) for name in signature.symbols]
-        assert len(recipes) < MAX_ARGUMENTS
-        self._held.append(library)
-        self._table.extend([library["kernel"], len(recipes), *itertools.chain(*recipes)])
+        return recipes + [(-1, 1, *self._term(dims.symbol(name, -(2**63)), 0)) for name in signature.symbols]
 
     def _term(self, dim: Dim, constant: int) -> tuple[int, int]:
         """A position in the values, and a constant. The values are the table, a zero, the slots, then dimensions."""
@@ -110,7 +130,8 @@ class NativeProgram:
         return 3 + len(self._plan.demands) + self._positions.setdefault(dim, len(self._positions)), constant
 
     def steps(self) -> Sequence[tuple[str, Sequence[Node]]]:
-        return self._steps
+        """Copies and casts come first, since a node is reported by the last step that has it."""
+        return sorted(self._steps, key=lambda step: {"elementwise": 0, "reduce": 1}.get(step[0], 2))
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
         binding = self._bindings.get(id(sizes)) or self._bind(sizes)

@@ -9,7 +9,7 @@ import time
 
 from clika_cpu.jit.codegen.function import Function, module_text
 from clika_cpu.jit.codegen.kernel import Outcome
-from clika_cpu.jit.codegen.values import I32, I64, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import BOOL, I32, I64, Index, Pointer, Value
 from clika_cpu.jit.target import Target
 
 #: In int64 words: far enough apart that two threads never share a cache line, or a prefetched pair.
@@ -19,7 +19,7 @@ MAX_ARGUMENTS = 2048
 SPIN_NANOSECONDS = 1_000_000
 #: After this long the walk returns to Python, which may have a signal to handle.
 SLICE_NANOSECONDS = 50_000_000
-EXPORTS = ("walk", "work")
+EXPORTS = ("walk", "work", "together")
 _C_CONTIGUOUS = 1
 
 
@@ -53,7 +53,7 @@ class Header(enum.IntEnum):
 
 
 def source(target: Target) -> str:
-    return module_text(_walk(target), _share(target), _drain(target), _work(target))
+    return module_text(_walk(target), _share(target), _drain(target), _work(target), _together(target))
 
 
 def _walk(target: Target) -> Function:
@@ -186,6 +186,27 @@ def _work(target: Target) -> Function:
                 (seat + Seat.ASLEEP).atomic_store(0)
                 spins.set(0)
         spins.set(spins.get() + 1)
+    return f
+
+
+def _together(target: Target) -> Function:
+    """A kernel whose tasks are those of several others.
+
+    Its arguments give their number, then for each one its code, the length of its own arguments, and those.
+    """
+    f = Function("together", 3, target)
+    arguments, task, scratch = f.pointer(f.parameters[0]), *f.parameters[1:]
+    position, before, is_shared = f.variable(2), f.variable(0), f.variable(f.constant(False, BOOL))
+    for _ in f.loop(0, arguments[1]):
+        kernel, own = arguments[position.get()], (arguments + (position.get() + 2)).address
+        signed = f.call_address(kernel, own, -1, scratch)
+        end = before.get() + f.max(signed, -signed)
+        with f.when((task >= 0) & (task < end)):
+            f.give(f.call_address(kernel, own, task - before.get(), scratch))
+        before.set(end)
+        is_shared.set(is_shared.get() | (signed > 0))
+        position.set(position.get() + 2 + arguments[position.get() + 1])
+    f.give(f.select(is_shared.get(), before.get(), -before.get()))
     return f
 
 

@@ -35,6 +35,7 @@ class Workers:
         self._code._dispose = lambda: None
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_int64)
         self.walk: Callable[[int, tuple[Any, ...], int, int], int] = signature(self._code["walk"])
+        self.together: int = self._code["together"]
         self.address = _allocate_for_ever(8 * _WORDS)
         self._words = (ctypes.c_int64 * _WORDS).from_address(self.address)
         self._reset()

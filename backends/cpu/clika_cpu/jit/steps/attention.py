@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import attrs
 import numpy as np
 
-from clika_core.loops import Expr, Shape, Store, View, accumulator
+from clika_core.loops import Expr, Shape, Store, View, accumulator, dims
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
@@ -26,7 +26,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 @attrs.frozen
 class AttentionStep(Step):
-    """`q`, `k` and `v` are contiguous along the depth. `turned_score` reads its masks contiguously along the queries."""
+    """`q`, `k` and `v` are contiguous along the depth, and the masks in `turned_score` along the queries."""
 
     shape: Shape
     stores: tuple[Store, ...]
@@ -50,7 +50,7 @@ class _Emitter:
         self.step, self.k, self.lanes = step, k, k.target.lanes
         self.vectors = next(iter(FLOATS.heights(k.target)))
         self.queries, self.keys = k.dim(step.shape[1]), k.dim(step.k.shape[1])
-        assert isinstance(depth := step.k.shape[2], int) and isinstance(value_depth := step.v.shape[2], int)
+        depth, value_depth = dims.nominal(step.k.shape[2]), dims.nominal(step.v.shape[2])
         self.depth, self.value_depth = depth, value_depth
         width = self.vectors * self.lanes
         self.turned_queries = k.scratch(F32, (depth + self.lanes) * width)
@@ -112,11 +112,12 @@ class _Emitter:
             for key in k.loop(0, keys):
                 for j, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
                     place = self.scores + (key * width + j * lanes)
-                    place.store(weight := functions.exp_of_negative(place.load(lanes) - peak.get()))
+                    weight = functions.exp_of_negative(place.load(lanes) - peak.get())
+                    place.store(self._guarded(weight))
                     total.set(total.get() + weight)
             for row, rows_here in row_tiles(k, self.value_depth, height):
                 tile, values = Tile(k, FLOATS, rows_here, vectors), k.at(step.v, self.batch, start) + row
-                tile.load(self.results + row * width, width, fading)
+                tile.load(self.results + row * width, width, [self._guarded(factor) for factor in fading])
                 stride = k.dim(step.v.strides.axes[1][0].stride if step.v.strides.axes[1] else 0)
                 tile.accumulate(keys, [values + i for i in range(rows_here)], stride, lines(self.scores))
                 tile.store(self.results + row * width, width)
@@ -148,10 +149,13 @@ class _Emitter:
                         self.step.stores, [self.batch, first + top + row, at], (square + row * lanes).load(lanes), mask
                     )
 
+    def _guarded(self, weight: Value) -> Value:
+        """A row that is to be zeroed keeps its NaN in the total alone, since 0 * NaN among the values is still NaN."""
+        return self.k.select(weight > 0.0, weight, 0.0) if self.step.nan_to_zero else weight
+
     def _normalized(self, result: Value, total: Value) -> Value:
         """The total is 0 if every score is minus infinity, and NaN if any is NaN or plus infinity."""
-        quotient = result * (1.0 / total)
-        return self.k.select(total > 0.0 if self.step.nan_to_zero else self.keys > 0, quotient, 0.0)
+        return result * self.k.select(total > 0.0 if self.step.nan_to_zero else self.keys > 0, 1.0 / total, 0.0)
 
     def _single(self, query: Index) -> None:
         k, step, lanes = self.k, self.step, self.lanes
@@ -182,12 +186,12 @@ class _Emitter:
                 peaks.set(k.max(peaks.get(), score))
             peak.set(operations.across("max", peaks.get()))
             fading = functions.exp_of_negative(before - peak.get())
-            for variable in (total, *results):
-                variable.set(variable.get() * fading)
+            total.set(total.get() * fading)
+            for result in results:
+                result.set(result.get() * self._guarded(fading))
             for key in k.loop(0, keys, lanes):
-                (self.scores + key).store(
-                    weight := functions.exp_of_negative((self.scores + key).load(lanes) - peak.get())
-                )
+                weight = functions.exp_of_negative((self.scores + key).load(lanes) - peak.get())
+                (self.scores + key).store(self._guarded(weight))
                 total.set(total.get() + weight)
             for key in k.loop(0, keys):
                 row = k.at(step.v, self.batch, start + key)

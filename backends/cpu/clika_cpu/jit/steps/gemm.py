@@ -124,7 +124,7 @@ class _Emitter:
         weights = self.panels * self.panel_elements * self.step.b.dtype.itemsize
         is_resident = isinstance(weights, int) and weights <= RESIDENT_BYTES
         tiles = ceildiv(self.rows, self.height)
-        # Tiles are dealt evenly to blocks, and those of a block to its parts; threads meet in a panel only if they must.
+        # Tiles are dealt evenly to blocks, and to the parts of a block. Threads share a panel only if they must.
         wanted = TASKS_PER_THREAD * threads if threads > 1 else 1
         spanning = is_resident and tiles >= wanted
         sweeps = k.select(spanning, 1, self.panels) if isinstance(spanning, Value) else 1 if spanning else self.panels
@@ -228,7 +228,10 @@ class _Emitter:
 
         def plain(at: Index) -> Sequence[Value]:
             line = weights + k.offset(step.b.strides.axes[1:], [first + at])
-            return [(line + j * self.lanes).load(self.lanes, mask) for j, mask in enumerate(masks)]
+            return [
+                (line + j * self.lanes).load(self.lanes, mask).cast(self.arithmetic.sums)
+                for j, mask in enumerate(masks)
+            ]
 
         return plain
 

@@ -96,7 +96,12 @@ def streamed(
     lines = -(-elements * arithmetic.right.itemsize // (2 * CACHE_LINE))
     if ahead is not None:
         pace = f.min(ceildiv(elements * arithmetic.right.itemsize, f.max(ahead.tiles, 1)), lines * CACHE_LINE)
-        cursor = f.variable((ahead.following.to(U8) + ahead.steps_done * pace).address)
+        # A single tile is bound by memory as it is, and the hardware's own prefetching serves it best.
+        is_shared = ahead.tiles > 1
+        pace = f.select(is_shared, pace, 0)
+        cursor = f.variable(
+            f.select(is_shared, (ahead.following.to(U8) + ahead.steps_done * pace).address, panel.address)
+        )
 
     def columns(step: Index) -> Sequence[Value]:
         if ahead is not None:
@@ -132,13 +137,13 @@ class Tile:
         """Add `steps` outer products. The rows advance by `stride` elements at each."""
         f = self._f
         unroll = steps if isinstance(steps, int) and 0 < steps < 2 * UNROLL else UNROLL
-        whole = steps - steps % unroll if isinstance(steps, int) else 0
+        whole = steps - steps % unroll
         for first in f.loop(0, whole, unroll):
-            self._add(first, unroll, rows, stride, columns)
+            self.add(first, unroll, rows, stride, columns)
         for step in f.loop(whole, steps, unroll=UNROLL):
-            self._add(step, 1, rows, stride, columns)
+            self.add(step, 1, rows, stride, columns)
 
-    def _add(
+    def add(
         self,
         first: Index,
         count: int,
@@ -156,6 +161,12 @@ class Tile:
         for variables, line in zip(self._sums, sums, strict=True):
             for variable, total in zip(variables, line, strict=True):
                 variable.set(total)
+
+    def add_scaled(self, other: Tile, factors: Sequence[Value]) -> None:
+        """Add another tile, with a factor for each column."""
+        for ours, theirs in zip(self._sums, other._sums, strict=True):
+            for total, term, factor in zip(ours, theirs, factors, strict=True):
+                total.set(self._f.fma(term.get(), factor, total.get()))
 
     def load(self, memory: Pointer, pitch: Index, factors: Sequence[Value] | None = None) -> None:
         for i, line in enumerate(self._sums):

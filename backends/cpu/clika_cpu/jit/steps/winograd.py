@@ -28,7 +28,7 @@ MOST_PRODUCTS = {1: 10, 2: 6}
 # For the choice of tile: cycles for each transformed vector, bytes of weights that a core reads in a cycle, and the
 # extent that stands in for a dynamic one.
 TRANSFORM_CYCLES = 3.0
-BYTES_PER_CYCLE = 8
+BYTES_PER_CYCLE = 6
 USUAL_EXTENT = 320
 
 
@@ -53,7 +53,9 @@ def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | 
         fits = 4 * FEWEST_TILES * points * (channels + 8 * target.lanes) < SCRATCH_BYTES
         return 1.05 * cycles(count, points, TRANSFORM_CYCLES) if fits else math.inf
 
-    options = itertools.product(*(CookToom.choices(window.size, MOST_PRODUCTS[sliding]) for window in windows))
+    options = itertools.product(
+        *(CookToom.choices(window.size, min(MOST_PRODUCTS[sliding], max(window.size + 3, 8))) for window in windows)
+    )
     best = min(options, key=cost, default=None)
     direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 0)
     return best if best and cost(best) < direct else None

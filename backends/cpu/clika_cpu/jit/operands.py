@@ -1,0 +1,64 @@
+"""Copies that bring an operand into the form that a step needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from clika_core.loops import Dim, Loop, Store, Strides, View, const, dims, load
+
+
+class Operands:
+    """`emit` adds a loop ahead of the step that is being chosen."""
+
+    def __init__(self, emit: Callable[[Loop], None]) -> None:
+        self._emit = emit
+        self._copies: dict[tuple[View, int, bool], View] = {}
+
+    def contiguous(self, view: View, axis: int = -1, *, dense: bool = False) -> View:
+        """The view, or a copy of it with stride 1 along `axis`. What it repeats is copied once, unless `dense`."""
+        axes = view.strides.axes
+        if view.strides == Strides.dense(view.shape) if dense else not axes[axis] or view.strides.stride(axis) == 1:
+            return view
+        key = view, axis, dense
+        if key not in self._copies:
+            order = list(range(len(axes)))
+            order.append(order.pop(axis))
+            factors = [(dense or i == order[-1], factor) for i in order for factor in axes[i]]
+            shape = [factor.extent if in_full or factor.stride != 0 else 1 for in_full, factor in factors]
+            source = Strides.of(shape, [factor.stride for _, factor in factors], view.strides.offset)
+            copy = View.new(view.dtype, shape)
+            self._emit(Loop(shape=tuple(shape), stores=(Store(copy, load(view.through(source))),)))
+            spread = copy.strides.broadcast([factor.extent for _, factor in factors])
+            whole = spread.reshape([view.shape[i] for i in order])
+            self._copies[key] = copy.through(whole and whole.transpose([order.index(i) for i in range(len(order))]))
+        return self._copies[key]
+
+    def padded(
+        self, view: View, before: Sequence[Dim], after: Sequence[Dim], fill: int, order: Sequence[int] | None = None
+    ) -> View:
+        """A copy with `fill` around it. Negative amounts crop, through the strides alone."""
+        starts = [dims.maximum(amount, 0) for amount in before]
+        shape = tuple(
+            start + size + dims.maximum(end, 0) for start, size, end in zip(starts, view.shape, after, strict=True)
+        )
+        whole = View.new(view.dtype, shape, order)
+        steps = whole.strides.plain()
+
+        def shifted(extents: Sequence[Dim], corner: Sequence[Dim]) -> View:
+            return whole.through(Strides.of(extents, steps, sum(a * b for a, b in zip(corner, steps, strict=True))))
+
+        self._emit(Loop(shape=shape, stores=(Store(whole, const(fill, view.dtype)),)))
+        self._emit(Loop(shape=view.shape, stores=(Store(shifted(view.shape, starts), load(view)),)))
+        return shifted(shape, [start - amount for start, amount in zip(starts, before, strict=True)])
+
+    def in_words(self, view: View, groups: int) -> View:
+        """For narrow types, which are read four bytes at a time: each group of the last axis fills whole words."""
+        count, depth = max(4 // view.dtype.itemsize, 1), view.shape[-1] // groups
+        if count == 1:
+            return view
+        if depth % count == 0:
+            return self.contiguous(view)
+        grouped = view.through(view.strides.split(len(view.shape) - 1, (groups, depth)))
+        nothing = [0] * len(view.shape)
+        whole = self.padded(grouped, [*nothing, 0], [*nothing, -depth % count], 0)
+        return whole.through(whole.strides.reshape((*view.shape[:-1], groups * whole.shape[-1])))

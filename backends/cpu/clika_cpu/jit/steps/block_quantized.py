@@ -1,0 +1,187 @@
+"""MatMulNBits: products with weights of 2, 4 or 8 bits, which stay that small in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from clika_core.backend import Array, KernelSet, Node, Weights
+from clika_core.loops import Builder, Dim, LoopKernel, Shape, Store, Tensor, View, dims
+from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.values import F32, I32, U8, U32, Index, Pointer, Value
+from clika_cpu.jit.steps.microkernel import FLOATS, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.target import Target
+
+# Up to this many rows decode the weights as they multiply. More rows share a decoded piece in scratch memory.
+FEW_ROWS = 4
+PIECE_DEPTH = 512
+BLOCK_ROWS = 240
+
+lowering = KernelSet(domain="com.microsoft", family="kernel")
+
+
+def _not_plain_constants(node: Node) -> str | None:
+    weights, scales, zeros, groups = map(node.input, range(1, 5))
+    if groups is not None or (zeros is not None and zeros.dtype != U8):
+        return "no generated kernel for g_idx or float zero points"
+    is_constant = all(part is None or part.constant is not None for part in (weights, scales, zeros))
+    return None if is_constant else "its weights are not constants"
+
+
+@lowering("MatMulNBits", declines=_not_plain_constants)
+def matmul_nbits(b: Builder, x: Tensor, *others: Tensor | None, bits: int, block: int) -> Tensor:
+    packed, scales, zeros = (part and part.constant for part in map(b.node.input, range(1, 4)))
+    assert packed is not None and scales is not None
+    columns, rows = dims.nominal(b.shape[-1]), dims.product(x.shape[:-1])
+    scales = scales.reshape(columns, -1)
+    if zeros is not None:
+        fields = zeros.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=U8)
+        zeros = (fields & (2**bits - 1)).reshape(columns, -1)[:, : scales.shape[1]].T
+    a = b.operand(x.reshape((rows, x.shape[-1])), plain=[1], contiguous=1)
+    words = np.ascontiguousarray(packed).reshape(columns, -1).view(U32)
+    fields = {"a": a, "words": words.T, "scales": scales.T, "zeros": zeros, "bits": bits, "block": block}
+    y = b.accumulate(BlockQuantizedMatMul, (rows, columns), F32, **fields).reshape(b.shape)
+    return y + others[4] if others[4:] and others[4] is not None else y
+
+
+@attrs.define(eq=False, kw_only=True)
+class BlockQuantizedMatMul(LoopKernel):
+    """`words` is [depth * bits / 32, columns]; `scales` and `zeros` are [blocks, columns]."""
+
+    a: View
+    words: Array
+    scales: Array
+    zeros: Array | None
+    bits: int
+    block: int
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * dims.product(self.shape) * self.a.shape[1]
+
+    def operands(self) -> list[View]:
+        return [self.a]
+
+    def step(self, weights: Weights, target: Target, threads: int) -> Step:
+        vectors = next(iter(FLOATS.heights(target)))
+
+        def panels(array: Array, dtype: np.dtype) -> View:
+            return View.of(weights.pack("jit.panels", array, 1, vectors, target.lanes, 1, dtype))
+
+        parts = (
+            panels(self.words, U32),
+            panels(self.scales, F32),
+            None if self.zeros is None else panels(self.zeros, U8),
+        )
+        return BlockQuantizedStep(self.shape, self.stores, self.a, *parts, self.bits, self.block, vectors, threads)
+
+
+@attrs.frozen
+class BlockQuantizedStep(Step):
+    shape: Shape
+    stores: tuple[Store, ...]
+    a: View
+    words: View
+    scales: View
+    zeros: View | None
+    bits: int
+    block: int
+    vectors: int
+    threads: int
+
+    @property
+    def name(self) -> str:
+        return f"matmul.{self.bits}bit"
+
+    def emit(self, k: Kernel) -> None:
+        _Emitter(self, k).emit()
+
+
+class _Emitter:
+    def __init__(self, step: BlockQuantizedStep, k: Kernel) -> None:
+        self.step, self.k, self.lanes = step, k, k.target.lanes
+        self.width, self.per_word = step.vectors * self.lanes, 32 // step.bits
+        self.blocks = dims.nominal(step.a.shape[1]) // step.block
+        self.sums = k.scratch(F32, BLOCK_ROWS * self.width)
+
+    def emit(self) -> None:
+        k, step = self.k, self.step
+        rows, columns = k.dims(step.shape)
+        panels = ceildiv(columns, self.width)
+        pieces = k.max(ceildiv(rows, BLOCK_ROWS), k.min(ceildiv(step.threads, panels), rows // 16))
+        piece, self.panel = k.task([pieces, panels], (rows + 1) * columns * (self.blocks * step.block // self.lanes))
+        first, end = (rows * n // k.max(pieces, 1) for n in (piece, piece + 1))
+        for are_few in k.cases(rows <= FEW_ROWS):
+            (self._decode_in_place if are_few else self._decode_ahead)(first, end - first)
+        for valid in panel_columns(k, self.panel, columns, self.width):
+            for row in k.loop(0, end - first):
+                for start, mask in panel_vectors(k, valid, self.lanes):
+                    sums = (self.sums + (row * self.width + start)).load(self.lanes)
+                    finish(step.stores, [first + row, self.panel * self.width + start], sums, mask)
+
+    def _decode_in_place(self, first: Index, count: Index) -> None:
+        k, step = self.k, self.step
+        for row, height in row_tiles(k, count, 2):
+            total = Tile(k, FLOATS, height, step.vectors)
+            for block in k.loop(0, self.blocks):
+                tile = Tile(k, FLOATS, height, step.vectors)
+                for depth, levels in self._levels(block):
+                    rows = [k.at(step.a, first + row + i, depth) for i in range(height)]
+                    tile.add(0, len(levels), rows, 1, levels.__getitem__)
+                total.add_scaled(tile, self._of_block(step.scales, block))
+            total.store(self.sums + row * self.width, self.width)
+
+    def _decode_ahead(self, first: Index, count: Index) -> None:
+        k, step = self.k, self.step
+        together = max(PIECE_DEPTH // step.block, 1)
+        decoded = k.scratch(F32, together * step.block * self.width)
+        for begin in k.loop(0, self.blocks, together):
+            end = k.min(begin + together, self.blocks)
+            for block in k.loop(begin, end):
+                scales = self._of_block(step.scales, block)
+                for depth, levels in self._levels(block):
+                    for i, line in enumerate(levels):
+                        place = decoded + (depth - begin * step.block + i) * self.width
+                        for j, (level, scale) in enumerate(zip(line, scales, strict=True)):
+                            (place + j * self.lanes).store(level * scale)
+            for row, height in row_tiles(k, count, FLOATS.heights(k.target)[step.vectors]):
+                tile, sums = Tile(k, FLOATS, height, step.vectors), self.sums + row * self.width
+                with k.when(begin > 0):
+                    tile.load(sums, self.width)
+                rows = [k.at(step.a, first + row + i, begin * step.block) for i in range(height)]
+                tile.accumulate((end - begin) * step.block, rows, 1, streamed(FLOATS, decoded, step.vectors))
+                tile.store(sums, self.width)
+
+    def _of_block(self, view: View, block: Index) -> list[Value]:
+        return self._vectors(self.k.start(view) + (self.panel * self.blocks + block) * self.width)
+
+    def _vectors(self, place: Pointer) -> list[Value]:
+        return [(place + j * self.lanes).load(self.lanes) for j in range(self.step.vectors)]
+
+    def _levels(self, block: Index) -> Iterator[tuple[Index, Sequence[Sequence[Value]]]]:
+        """Loop over a block's words, giving the depth of each and its weights less their zero points."""
+        k, step, count = self.k, self.step, self.step.block // self.per_word
+        zeros = (
+            [None] * step.vectors if step.zeros is None else [z.cast(F32) for z in self._of_block(step.zeros, block)]
+        )
+        for word in k.loop(0, count):
+            words = self._vectors(
+                k.start(step.words) + ((self.panel * self.blocks + block) * count + word) * self.width
+            )
+            shifts = range(0, 32, step.bits)
+            levels = [[self._level(w >> shift, zero) for w, zero in zip(words, zeros, strict=True)] for shift in shifts]
+            yield (block * count + word) * self.per_word, levels
+
+    def _level(self, field: Value, zero: Value | None) -> Value:
+        """The weight in the low bits of `field`."""
+        k, levels = self.k, 2**self.step.bits
+        middle = levels // 2 if zero is None else 0
+        if k.target.is_avx512 and levels <= self.lanes:
+            # A permutation looks at the low four bits only, so it masks and converts in one instruction.
+            table = k.vector([lane % levels - middle for lane in range(self.lanes)], F32)
+            level = k.call("llvm.x86.avx512.permvar.sf.512", table, table, field, pure=True)
+        else:
+            level = ((field & (levels - 1)).bits_as(I32) - middle).cast(F32)
+        return level if zero is None else level - zero

@@ -1,0 +1,125 @@
+"""Tree ensembles without branches: several trees are walked at once, and a leaf leads to itself."""
+
+from __future__ import annotations
+
+import functools
+
+import attrs
+import numpy as np
+
+from clika_core.backend import Array
+from clika_core.loops import View
+from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
+from clika_cpu.jit.codegen.values import F64, I32, I64, U8, Index, Pointer, Value
+from clika_cpu.kernels.ml.forest import Aggregate, Forest, Mode
+
+# Enough independent walks to hide the latency of their loads, and few enough to stay in registers.
+TOGETHER = 8
+# The rows that go through a group of trees while it is in the first-level cache.
+BLOCK_ROWS = 64
+# In deeper trees most walks end long before the deepest, so it pays to look whether all have.
+SHALLOW = 20
+MAX_FEATURES = 1 << 12
+_ORDERINGS = (Mode.BRANCH_LEQ, Mode.BRANCH_LT, Mode.BRANCH_GTE, Mode.BRANCH_GT)
+
+
+def refusal(forest: Forest) -> str | None:
+    if forest.aggregate not in (Aggregate.SUM, Aggregate.AVERAGE) or not np.isin(forest.mode, _ORDERINGS).all():
+        return "no generated kernel for these tests or this aggregate"
+    is_ordinary = np.isfinite(forest.threshold).all() and forest.leaf_weights.size < 1 << 26 and len(forest.roots)
+    return None if is_ordinary and 0 < forest.feature_count <= MAX_FEATURES else "no generated kernel for such trees"
+
+
+def forest_step(forest: Forest, x: View, scores: View, threads: int) -> ForestStep:
+    """Every test becomes `feature <= threshold`. A NaN fails it, unless it reads the copy that has -inf for NaN."""
+    branches, (leaves, targets) = len(forest.feature), forest.leaf_weights.shape
+    layout = np.dtype([("threshold", x.dtype), ("feature", I32), ("failed", I32), ("passed", I32)], align=True)
+    is_swapped = np.isin(forest.mode, (Mode.BRANCH_GTE, Mode.BRANCH_GT))
+    is_strict = np.isin(forest.mode, (Mode.BRANCH_LT, Mode.BRANCH_GTE))
+    with np.errstate(over="ignore"):
+        threshold = forest.threshold.astype(x.dtype)
+    too_high = (threshold > forest.threshold) | (is_strict & (threshold == forest.threshold))
+    passes_nan = forest.missing_goes_true.astype(bool) != is_swapped
+
+    def place(links: Array) -> Array:
+        return np.where(links >= 0, links, branches + ~links).astype(I32) * layout.itemsize
+
+    # One leaf more, without weights, for the trees that fill up the last group.
+    nodes = np.zeros(branches + leaves + 1, layout)
+    nodes["failed"] = nodes["passed"] = np.arange(len(nodes)) * layout.itemsize
+    nodes["threshold"][:branches] = np.where(too_high, np.nextafter(threshold, -np.inf, dtype=x.dtype), threshold)
+    nodes["feature"][:branches] = forest.feature + passes_nan * forest.feature_count
+    nodes["passed"][:branches] = place(np.where(is_swapped, forest.false_child, forest.true_child))
+    nodes["failed"][:branches] = place(np.where(is_swapped, forest.true_child, forest.false_child))
+    roots = np.pad(forest.roots, (0, -len(forest.roots) % TOGETHER), constant_values=~leaves).reshape(-1, TOGETHER)
+    groups = np.column_stack([place(roots), _depths(forest, roots).max(1)]).astype(I32)
+    share = len(forest.roots) if forest.aggregate is Aggregate.AVERAGE else 1
+    weights = np.vstack([forest.leaf_weights.astype(F64) / share, np.zeros((1, targets))])
+    tables = (View.of(table) for table in (nodes.view(U8), groups, weights))
+    return ForestStep(x, scores, *tables, layout.itemsize, branches, forest.feature_count, forest.depth, threads)
+
+
+def _depths(forest: Forest, roots: Array) -> Array:
+    """Of the tree below each root."""
+    below = np.zeros(len(forest.feature) + 1, I32)
+    sides = [np.maximum(children, -1) for children in (forest.true_child, forest.false_child)]
+    for _ in range(min(forest.depth, SHALLOW + 1)):
+        below[:-1] = 1 + np.maximum(below[sides[0]], below[sides[1]])
+    return np.where(below > SHALLOW, forest.depth, below)[np.maximum(roots, -1)]
+
+
+@attrs.frozen
+class ForestStep(Step):
+    """Each row of `groups` has the byte offsets of its roots in `nodes`, then its depth. Leaves follow the branches."""
+
+    x: View
+    scores: View
+    nodes: View
+    groups: View
+    weights: View
+    node_bytes: int
+    branches: int
+    features: int
+    depth: int
+    threads: int
+
+    @property
+    def name(self) -> str:
+        return "trees"
+
+    def emit(self, k: Kernel) -> None:
+        (rows, targets), groups, lanes = k.dims(self.scores.shape), k.dim(self.groups.shape[0]), k.target.lanes // 2
+        blocks = k.min(k.max(ceildiv(rows, BLOCK_ROWS), 2 * self.threads), rows)
+        (block,) = k.task([blocks], rows * groups * (TOGETHER * 2 * self.depth))
+        first, end = (rows * n // k.max(blocks, 1) for n in (block, block + 1))
+        copies = k.scratch(self.x.dtype, BLOCK_ROWS * 2 * self.features)
+        for row in k.loop(first, end):
+            copy = copies + (row - first) * (2 * self.features)
+            for start, mask in k.vectors(0, self.features, lanes):
+                (copy + start).store(values := k.at(self.x, row, start).load(lanes, mask), mask)
+                (copy + (self.features + start)).store(k.select(values.equals(values), values, -np.inf), mask)
+            for start, mask in k.vectors(0, targets, lanes):
+                k.at(self.scores, row, start).store(k.constant(0, F64, lanes), mask)
+        for group in k.loop(0, groups):
+            for row in k.loop(first, end):
+                leaves = self._walk(k, group, copies + (row - first) * (2 * self.features))
+                for start, mask in k.vectors(0, targets, lanes):
+                    votes = (k.at(self.weights, leaf, start).load(lanes, mask) for leaf in leaves)
+                    total = k.at(self.scores, row, start)
+                    total.store(total.load(lanes, mask) + functools.reduce(Value.__add__, votes), mask)
+
+    def _walk(self, k: Kernel, group: Index, features: Pointer) -> list[Value]:
+        """The leaf that the row reaches in each tree of the group."""
+        *roots, depth = (k.at(self.groups, group, i).load().cast(I64) for i in range(TOGETHER + 1))
+        walks, left = [k.variable(root) for root in roots], k.variable(depth)
+        with k.repeat() as leave_if:
+            leave_if(left.get() <= 0)
+            left.set(left.get() - 1)
+            if self.depth > SHALLOW:
+                leave_if(functools.reduce(k.min, (walk.get() for walk in walks)) >= self.branches * self.node_bytes)
+            for walk in walks:
+                node = k.start(self.nodes) + walk.get()
+                fields = (node + self.x.dtype.itemsize).to(I32)
+                passes = features[fields[0].cast(I64)] <= node.to(self.x.dtype).load()
+                walk.set(fields[passes.cast(I64) + 1].cast(I64))
+        return [walk.get() // self.node_bytes - self.branches for walk in walks]

@@ -1,0 +1,119 @@
+"""The steps that only the CPU has: recurrences, weights of a few bits, trees, bfloat16 products and Winograd."""
+
+import itertools
+
+import numpy as np
+import pytest
+from skl2onnx import to_onnx
+from sklearn.ensemble import ExtraTreesRegressor, GradientBoostingClassifier, RandomForestClassifier
+from support.jit.cases import Case, byte_weights, fed, integers, normal, weights
+from support.jit.guards import TARGETS, compiling_for
+
+import clika_core as clika
+from clika_cpu.jit.target import Target
+
+
+def _recurrent(op, hidden, direction="forward", *, layout=0, complete=False):
+    gates, sides = {"LSTM": 4, "GRU": 3}[op], 1 + (direction == "bidirectional")
+    state = normal(*(("M", sides) if layout else (sides, "M")), hidden)
+    operands = {"w": weights(sides, gates * hidden, 5), "r": weights(sides, gates * hidden, hidden)}
+    if complete:
+        operands |= {"b": weights(sides, 2 * gates * hidden), "n": integers(0, "H", "M", dtype=np.int32), "h": state}
+        operands |= {"c": state} if op == "LSTM" else {}
+    settings = f'hidden_size={hidden}, direction="{direction}", layout={layout}' + ", linear_before_reset=1" * (
+        gates == 3
+    )
+    outputs = ", ".join(["y", "y1", "y2"][: gates - 1])
+    x = normal(*(("M", "H") if layout else ("H", "M")), 5)
+    text = f"{outputs} = {op}<{settings}>(x, {', '.join(operands)})"
+    return Case(text, opset=22, kernel=op.lower(), tolerance=3, x=x, **operands)
+
+
+def _few_bits(bits, block, depth, columns, *, zeros=False):
+    blocks = depth // block
+    operands = {
+        "w": byte_weights(columns, blocks, block * bits // 8, dtype=np.uint8),
+        "s": weights(columns * blocks),
+        **({"z": byte_weights(columns, -(-blocks * bits // 8), dtype=np.uint8)} if zeros else {}),
+    }
+    call = f"com.microsoft.MatMulNBits<K={depth}, N={columns}, bits={bits}, block_size={block}>"
+    text = f"p = {call}(x, {', '.join(operands)}) y = Neg(p)"
+    return Case(text, kernel=f"matmul.{bits}bit", tolerance=3, x=normal("N", depth), **operands)
+
+
+CASES = [
+    _recurrent("LSTM", 32),
+    _recurrent("LSTM", 21, "bidirectional", complete=True),
+    _recurrent("GRU", 19, "reverse", complete=True),
+    _recurrent("GRU", 16, "bidirectional", layout=1, complete=True),
+    _few_bits(4, 32, 1120, 70),
+    _few_bits(4, 16, 48, 129, zeros=True),
+    _few_bits(2, 64, 192, 5, zeros=True),
+    _few_bits(8, 128, 256, 64),
+]
+
+
+@pytest.mark.parametrize(("case", "target"), list(itertools.product(CASES, ("host", "avx2"))), ids=str)
+def test_matches_the_numpy_kernels(case, target):
+    with compiling_for(TARGETS.get(target, Target.host())):
+        case.check(True, (1, 16) if target == "host" else (2,))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "dtype"),
+    [
+        (RandomForestClassifier(11, random_state=0), np.float32),
+        (GradientBoostingClassifier(n_estimators=9, random_state=0), np.float32),
+        (ExtraTreesRegressor(3, random_state=0), np.float32),
+        (ExtraTreesRegressor(3, random_state=0), np.float64),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_trees_match_the_numpy_kernel(estimator, dtype):
+    generator = np.random.default_rng(0)
+    x = generator.integers(-9, 9, (3000, 13)).astype(dtype) / 2
+    options = {"zipmap": False} if hasattr(estimator, "predict_proba") else None
+    model = to_onnx(estimator.fit(x, generator.integers(0, 3, len(x))), x[:1], options=options)
+    for output in model.graph.output:
+        output.ClearField("type")
+    # Quarters land on the thresholds themselves.
+    x = generator.choice(np.r_[np.arange(-20, 20) / 4, np.nan, np.inf, -np.inf], (203, 13)).astype(dtype)
+    fast, plain = clika.load(model, threads=3), clika.load(model, jit=False)
+    assert "jit:trees" in {node.kernel for node in fast.placement_report()}
+    for rows in (x, x[:1], x[:0]):
+        for actual, expected in zip(fast.run([rows]), plain.run([rows]), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("where", [(0, 0), (3, 4), (8, 8), (19, 19)])
+def test_winograd_keeps_an_infinity_or_a_nan_to_its_own_windows(poison, where):
+    x = normal(1, 32, 20, 20).array()
+    x[(0, 5, *where)] = poison
+    case = Case("y = Conv<pads=[1,1,1,1]>(x, w)", kernel="winograd", x=fed(x), w=weights(32, 32, 3, 3))
+    case.check(False, (2,))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("y = MatMul(x, w)", x=normal("N", 67), w=weights(67, 50)),
+        Case("y = Conv<pads=[1,1,1,1]>(x, w)", x=normal("B", 17, "H", "W"), w=weights(24, 17, 3, 3)),
+    ],
+    ids=str,
+)
+def test_bf16_precision_is_close_to_exact(case):
+    fast, exact = clika.load(case.model(True), precision="bf16"), clika.load(case.model(True), jit=False)
+    assert all("bfloat16" in node.kernel for node in fast.placement_report()) == Target.host().has_bf16_dot
+    for feeds in case.feeds(True):
+        (actual,), (expected,) = fast.run(feeds), exact.run(feeds)
+        assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_products_of_one_input_run_as_one_step():
+    operands = {"x": normal("N", 96), "a": weights(96, 80), "b": weights(96, 33), "c": weights(96, 200)}
+    case = Case("y = MatMul(x, a) y1 = MatMul(x, b) y2 = MatMul(x, c)", **operands)
+    case.check(True, (1, 2, 16))
+    graph = clika.load(case.model(False))
+    graph.run(next(case.feeds(False)), options=clika.ExecutionOptions(profile=True))
+    assert [step.nodes for step in graph.executor.profile] == [("y", "y1", "y2")]
