@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -114,7 +115,6 @@ class ModelGraph:
             contents, old = self._held(), self._engine
             device, stream = installed().resolve(where)
             if old is not None and device == old.device and device.shares_memory(old.stream, stream):
-                device.synchronize(old.stream)  # The next run may read what the last one left on the old stream.
                 self._engine = old.on_stream(stream)
             elif old is not None:
                 self._engine = _build(contents, device, stream, old.ranks)
@@ -245,7 +245,8 @@ def _wait_for(engine: Engine | None) -> None:
     if engine is not None:
         while engine.running:  # Polling keeps locks off the path of a run.
             time.sleep(0.001)
-        engine.device.synchronize(engine.stream)
+        with contextlib.suppress(Exception):  # A graph must be able to leave a device that was lost.
+            engine.device.synchronize(engine.stream)
 
 
 def _specialized(contents: _Contents) -> ir.Model:

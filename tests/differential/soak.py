@@ -31,6 +31,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--max-failures", type=int, default=100)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plugin", action="append", default=[], help="a module with hooks to register")
     parser.add_argument("--recipe", action="append", default=[], choices=RECIPES, help="build from these only")
@@ -46,7 +47,9 @@ def main():
                 message += f"\n{RandomGraph.from_seed(seed, arguments.recipe)}"
             if outcome is not Outcome.PASSED:
                 print(f"## seed {seed}: {message}\n", flush=True)
-    print(f"{outcomes[Outcome.PASSED]} of {len(seeds)} graphs passed")
+            if outcomes.total() - outcomes[Outcome.PASSED] >= arguments.max_failures:
+                break
+    print(f"{outcomes[Outcome.PASSED]} of {outcomes.total()} graphs passed")
     return outcomes[Outcome.PASSED] != len(seeds)
 
 

@@ -126,6 +126,15 @@ def test_of_the_ready_nodes_the_highest_rank_runs_first_and_ties_keep_graph_orde
     assert traced_order(graph, [X], FORKED) == order
 
 
+def test_a_fused_step_takes_its_highest_rank():
+    text = "(float[N,3] x, float[5] v) => (float[N,3] b, float[5] d) { a = Neg(x) b = Abs(a) c = Floor(v) d = Relu(c) }"
+    graph, v = clika.load(model(text)), floats(5)
+    for ranks, order in [({}, "abcd"), ({3: 1}, "cdab"), ({1: 3, 2: 2, 3: 2}, "abcd"), ({2: 1}, "cdab")]:
+        graph.executor.set_indexed_ranks(ranks)
+        assert traced_order(graph, [X, v], [np.abs(X), np.maximum(v, 0)]) == order
+        assert len(graph.executor.trace["traceEvents"]) == 2
+
+
 def test_ranks_last_through_moves_and_pickling_until_they_are_replaced():
     graph = clika.load(model("(float[N,3] x) => (float[N,3] a, float[N,3] b) { a = Neg(x) b = Add(x, x) }"), jit=False)
     graph.executor.set_indexed_ranks({1: 1})

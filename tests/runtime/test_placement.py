@@ -146,6 +146,14 @@ def test_a_device_that_fails_in_a_run_gives_a_clika_error_and_serves_on(device, 
     serves_affine(graph)
 
 
+def test_a_graph_can_leave_a_device_that_was_lost(device):
+    moved, closed = clika.load(affine(), device), clika.load(affine(), device)
+    device.synchronize = device.download = device.upload = None
+    serves_affine(moved.to("cpu"))
+    closed.close()
+    assert closed.is_empty
+
+
 @pytest.mark.parametrize("finalized", [False, True])
 def test_after_to_a_stream_every_run_computes_on_it(device, finalized):
     graph, stream = clika.OnnxModel.open(affine()).compile().to(device), device.stream()
