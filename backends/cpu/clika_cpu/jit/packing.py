@@ -16,8 +16,30 @@ NARROWED_BYTES = 128 << 10
 PIECE_ELEMENTS = 1 << 16
 
 
-def narrowest(weights: Array, device: Device) -> np.dtype:
-    """The smallest type that holds every weight exactly."""
+def panels(
+    weights: Array, device: Device, groups: int, vectors: int, lanes: int, depth_group: int, dtype: np.dtype | None
+) -> Array:
+    """[*taps, depth, columns] as [groups, panels, taps, depth / depth_group, width, depth_group], padded with zeros.
+
+    Without a `dtype`, in the smallest one that holds every weight exactly.
+    """
+    dtype = _narrowest(weights) if dtype is None else dtype
+    depth, columns, width = weights.shape[-2], weights.shape[-1] // groups, vectors * lanes
+    taps, count, steps = weights.shape[:-2], -(-columns // width), -(-depth // depth_group)
+    packed = weight_zeros((groups, count, *taps, steps, width, depth_group), dtype)
+    for group, panel in np.ndindex(groups, count):
+        first = group * columns + panel * width
+        source, target = weights[..., first : first + min(width, columns - panel * width)], packed[group, panel]
+        for phase in range(depth_group):
+            part = source[..., phase::depth_group, :]
+            if dtype == BF16 and depth_group == 1:
+                _pair_vectors(part, target[..., 0], lanes)
+            else:
+                target[..., : part.shape[-2], : part.shape[-1], phase] = part
+    return packed.reshape(-1)
+
+
+def _narrowest(weights: Array) -> np.dtype:
     if weights.dtype != F32 or weights.nbytes < NARROWED_BYTES:
         return weights.dtype
     flat = weights.ravel("K")
@@ -28,33 +50,17 @@ def narrowest(weights: Array, device: Device) -> np.dtype:
         return F16 if all(np.array_equal(piece.astype(F16), piece) for piece in pieces) else F32
 
 
-def panels(
-    weights: Array, device: Device, groups: int, vectors: int, lanes: int, depth_group: int, dtype: np.dtype
-) -> Array:
-    """[*taps, depth, columns] as [groups, panels, taps, depth / depth_group, width, depth_group], padded with zeros."""
-    depth, columns, width = weights.shape[-2], weights.shape[-1] // groups, vectors * lanes
-    taps, count, steps = weights.shape[:-2], -(-columns // width), -(-depth // depth_group)
-    packed = weight_zeros((groups, count, *taps, steps, width, depth_group), dtype)
-    for group, panel in np.ndindex(groups, count):
-        first = group * columns + panel * width
-        source, target = weights[..., first : first + min(width, columns - panel * width)], packed[group, panel]
-        if dtype == BF16 and depth_group == 1:
-            _pair_vectors(source, target[..., 0], lanes)
-            continue
-        for phase in range(depth_group):
-            part = source[..., phase::depth_group, :]
-            target[..., : part.shape[-2], : part.shape[-1], phase] = part
-    return packed.reshape(-1)
-
-
 def _pair_vectors(source: Array, target: Array, lanes: int) -> None:
     """Interleave each two vectors of exact bfloat16 values; an odd one at the end stays as it is."""
-    bits = np.zeros(target.shape, np.uint32)
-    bits.view(F32)[..., : source.shape[-1]] = source
-    paired = target.shape[-1] // (2 * lanes) * 2 * lanes
-    pairs = bits[..., :paired].reshape(*bits.shape[:-1], -1, 2, lanes)
-    words = pairs[..., 1, :] | (pairs[..., 0, :] >> 16)
-    target[..., :paired].view(np.uint32)[...] = words.reshape(*bits.shape[:-1], -1)
+    if source.shape != target.shape:
+        source = np.pad(source, [(0, full - size) for full, size in zip(target.shape, source.shape, strict=True)])
+    bits = source.astype(F32, copy=False).view(np.uint32)
+    outer, paired = bits.shape[:-1], target.shape[-1] // (2 * lanes) * 2 * lanes
+    # One contiguous copy first: numpy is several times quicker on long runs than on single vectors.
+    low, high = np.moveaxis(bits[..., :paired].reshape(*outer, -1, 2, lanes), -2, 0).copy()
+    low >>= 16
+    low |= high
+    target[..., :paired].view(np.uint32)[...] = low.reshape(*outer, -1)
     target[..., paired:].view(np.uint16)[...] = bits[..., paired:] >> 16
 
 
@@ -65,7 +71,7 @@ def winograd(weights: Array, device: Device, tiles: tuple[CookToom, ...], vector
     packed = weight_zeros((-(-filters // width), len(matrix), channels, width), F32)
     for panel, first in zip(packed, range(0, filters, width), strict=True):
         part = weights[..., first : first + width].astype(np.float64, order="C").reshape(matrix.shape[1], -1)
-        panel[..., : filters - first] = np.einsum("pt,tn->pn", matrix, part).reshape(len(matrix), channels, -1)
+        panel[..., : filters - first] = (matrix @ part).reshape(len(matrix), channels, -1)
     return packed.reshape(-1)
 
 
@@ -83,5 +89,5 @@ def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
 
 
 PACKERS = [
-    WeightPacker(f"jit.{function.__name__}", function) for function in (narrowest, panels, winograd, gates, dense)
+    WeightPacker(f"jit.{function.__name__}", function) for function in (panels, winograd, gates, dense)
 ]

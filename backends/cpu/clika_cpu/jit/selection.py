@@ -90,13 +90,10 @@ class Selector:
     def _gemm(self, kernel: LoopKernel, a: View, b: View, weights: Array | None, pixels: Pixels | None) -> Step:
         groups, taps = (pixels.groups, pixels.taps) if pixels else (1, 1)
         depth, (_, rows, columns) = a.shape[-1] // groups, kernel.shape
-        stored = (
-            BF16 if a.dtype == BF16 else b.dtype if weights is None else self._weights.pack("jit.narrowest", weights)
-        )
-        arithmetic = Arithmetic(a.dtype, stored)
+        arithmetic = Arithmetic(a.dtype, b.dtype)
         vectors = choose_vectors(arithmetic, self._target, columns // groups, rows, self._threads)
         if weights is not None:
-            layout = groups, vectors, arithmetic.lanes(self._target), arithmetic.group, stored
+            layout = groups, vectors, arithmetic.lanes(self._target), arithmetic.group, BF16 if a.dtype == BF16 else None
             b = View.of(self._weights.pack("jit.panels", weights, *layout))
         else:
             b = self._operands.contiguous(b, dense=pixels is not None)

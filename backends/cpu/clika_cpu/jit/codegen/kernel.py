@@ -184,7 +184,7 @@ class Point:
         if node.op == "cast":
             return args[0].cast(node.dtype)
         if node.op == "checked":
-            return self._checked(*args)
+            return self._checked(*args, from_end=node.payload)
         if node.op in ("min", "max") and node.args[1].op == "const" and node.args[1].payload == node.args[1].payload:
             return getattr(k, node.op)(*args)
         if node.strides is None:
@@ -214,9 +214,9 @@ class Point:
         coordinates[self.axis] = self._steps + coordinates[self.axis]
         return k.offset(strides.axes, coordinates), False
 
-    def _checked(self, index: Value, size: Value) -> Value:
+    def _checked(self, index: Value, size: Value, *, from_end: bool) -> Value:
         k = self.k
-        position = k.select(index < 0, index + size, index)
+        position = k.select(index < 0, index + size, index) if from_end else index
         is_outside = (position < 0) | (position >= size)
         is_bad = is_outside & self.mask if self.mask is not None and index.lanes > 1 else is_outside
         with k.when(operations.across("or", is_bad.cast(U8)).cast(BOOL)):

@@ -140,7 +140,8 @@ class RecurrentStep(Step):
         for row in k.loop(first, end):
             for unit, mask in k.vectors(0, hidden, lanes):
                 for i, state in enumerate(self.initial):
-                    start = k.at(state, side, row, unit).load(lanes, mask)
+                    # An empty sequence ends in zeros, whatever it was to start from.
+                    start = k.select(k.at(self.ends, row).load() > 0, k.at(state, side, row, unit).load(lanes, mask), 0.0)
                     k.at(self.results, steps + steps % 2 * count + i, side, row, unit).store(start, mask)
         for done in k.loop(0, steps):
             time = k.select((k.value(side) + int(self.reverse)) > 0, steps - 1 - done, done)
