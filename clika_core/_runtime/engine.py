@@ -66,6 +66,12 @@ class Engine:
         forking.watch(twin)
         return twin
 
+    def release(self, successor: Engine | None) -> None:
+        """Free the weights now, unless the successor shares them: a compiler's leftover cycles may refer to them."""
+        if successor is None or successor._workshop is not self._workshop:
+            for store in self._workshop.weights.values():
+                store.clear()
+
     def rank(self, ranks: Mapping[int, int]) -> list[Node]:
         """Plan anew, with these ranks. Returns the nodes that fall back to the CPU."""
         session = self._new_session(frozenset(), False, ranks)

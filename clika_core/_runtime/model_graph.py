@@ -119,7 +119,7 @@ class ModelGraph:
             elif old is not None:
                 self._engine = _build(contents, device, stream, old.ranks)
             contents.device, contents.stream = device, stream
-            _wait_for(old)
+            _retire(old, self._engine)
         return self
 
     def finalize(self) -> Self:
@@ -163,7 +163,7 @@ class ModelGraph:
         with self._lock:
             contents, engine = self._contents, self._engine
             self._contents = self._engine = None
-            _wait_for(engine)
+            _retire(engine, None)
         if contents is not None:
             # onnx_ir's graphs are cyclic, so the weights would otherwise stay until a full collection.
             for graph in contents.model.graphs():
@@ -240,13 +240,14 @@ def _failure(action: str, device: Device, error: Exception) -> ClikaError:
     return ClikaError(Status.INTERNAL, f"{action} on {device} failed: {type(error).__name__}: {error}")
 
 
-def _wait_for(engine: Engine | None) -> None:
-    """Until its calls have returned, and the device has done the work that they queued."""
+def _retire(engine: Engine | None, successor: Engine | None) -> None:
+    """Wait for its calls and for the work that they queued, then free what it holds."""
     if engine is not None:
         while engine.running:  # Polling keeps locks off the path of a run.
             time.sleep(0.001)
         with contextlib.suppress(Exception):  # A graph must be able to leave a device that was lost.
             engine.device.synchronize(engine.stream)
+        engine.release(successor)
 
 
 def _specialized(contents: _Contents) -> ir.Model:

@@ -32,6 +32,9 @@ class WeightStore:
     def resident(self, array: Array) -> Any:
         return self._once((), array, lambda: self._copy(array))
 
+    def clear(self) -> None:
+        self._made.clear()
+
     def _copy(self, array: Array) -> Any:
         if not self._device.is_host:
             return self._device.upload(array)

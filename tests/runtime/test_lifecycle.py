@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import types
 import weakref
 
 import numpy as np
@@ -14,6 +15,7 @@ from support.runtime import W, affine, auditing, equal, floats, model, refused, 
 
 import clika_core as clika
 from clika_core._runtime.threads import available_cpus
+from clika_core.backend import PartitionCompiler
 
 X = floats(2, 3)
 REDUNDANT = "(float[N,3] x) => (float[N,3] y) { a = Identity(x) unused = Abs(x) y = Neg(a) }"
@@ -159,10 +161,26 @@ def test_close_releases_device_memory_at_once(no_cycle_collector):
         assert not device.live
 
 
+@pytest.mark.parametrize("leave", [lambda graph: graph.close(), lambda graph: graph.to("cpu")])
+def test_packed_weights_go_even_if_a_compiler_holds_on_to_their_store(no_cycle_collector, leave):
+    kept = []
+
+    def compile_partition(partition):
+        kept.append(partition.weights)
+        partition.weights.resident(W)
+        return types.SimpleNamespace(steps=list)
+
+    with fake_device([], compilers=[PartitionCompiler("leaky", lambda *_: None, compile_partition)]) as device:
+        graph = clika.load(affine(), device).to(device.stream())
+        assert device.live
+        leave(graph)
+        assert not device.live
+
+
 @pytest.mark.parametrize("optimize", [False, True])
 def test_close_releases_the_weights_on_the_host_at_once(no_cycle_collector, optimize):
     source = model("(float[N,3] x) => (float[N,3] y) { a = Identity(x) y = Mul(a, w) }", w=W)
-    graph = compiled(source)
+    graph = compiled(source, jit=False)
     weight = weakref.ref(graph.model.graph.initializers["w"].const_value.numpy())
     if optimize:
         graph.optimize()
