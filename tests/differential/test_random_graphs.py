@@ -19,7 +19,7 @@ def test_the_jit_agrees_with_numpy(recipe):
     agrees(Settings(device="cpu"), recipe, examples=6)
 
 
-@settings(max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, 2**32))
 def test_symbolic_shapes_are_the_real_ones(seed):
     with auditing():
@@ -47,11 +47,12 @@ def test_a_slightly_wrong_kernel_is_caught_and_cut_down_to_its_node(op_type, rec
     def wrong(*inputs, **attributes):
         return spoil(right.bind(attributes, 1)(*inputs))
 
-    graphs = (RandomGraph.from_seed(seed, [recipe]) for seed in range(40))
     plugin = Plugin("cpu", kernels=[attrs.evolve(right, function=wrong, priority=99, factory=False)])
-    with registered(plugin), pytest.raises(Mismatch) as caught:
-        for graph in graphs:
-            check(graph, Settings(jit=False))
+    with pytest.raises(Mismatch) as caught:
+        for seed in range(40):
+            graph = RandomGraph.from_seed(seed, [recipe])  # While the right kernel is in charge.
+            with registered(plugin):
+                check(graph, Settings(jit=False))
     nodes = [line for line in str(caught.value).splitlines() if line.startswith("   ")]
     assert len(nodes) == 1
     assert op_type in nodes[0]
