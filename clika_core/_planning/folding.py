@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from clika_core._nodes import Node, Value
@@ -32,6 +33,8 @@ def of_shapes(node: Node) -> list[Array] | None:
 
 
 def of_constants(node: Node) -> Sequence[Any] | None:
+    if node.operator == "CastLike" and node.resolved is not None:  # Of the second input only the type matters.
+        node = attrs.evolve(node, inputs=[node.inputs[0], Value.of(np.empty(0, node.resolved["dtype"]))])
     inputs = [value for value in node.inputs if value is not None]
     if node.operator in _NEVER or any(value.constant is None for value in inputs):
         return None

@@ -76,7 +76,7 @@ def _move(node: Node, evaluate: Callable[[Node, list[Any]], Sequence[Array]]) ->
             arrays.append(np.arange(len(table), len(table) + content.size).reshape(content.shape))
             table += content.flat
         elif value is None or value.constant is not None:
-            arrays.append(value and value.constant)
+            arrays.append(value.constant if value else None)
         else:
             raise Undecided
     return [as_content([table[serial] for serial in out.flat], out.shape) for out in evaluate(node, arrays)]

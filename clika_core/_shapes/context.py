@@ -65,6 +65,22 @@ def common_type(*inputs: Fact | None) -> np.dtype:
     return first
 
 
+def only_integers(*inputs: Fact | None) -> None:
+    if any(x is not None and x.dtype.kind != "i" for x in inputs):
+        raise Undecided
+
+
+def only_floats(first: Fact, *others: Fact | None) -> None:
+    """All of one type. The numpy kernels take mixtures too."""
+    if first.dtype.kind in "iub" or any(x is not None and x.dtype != first.dtype for x in others):
+        raise Undecided
+
+
+def only_absent(*inputs: Fact | None) -> None:
+    if any(x is not None for x in inputs):
+        raise Undecided
+
+
 def element_type(code: int) -> np.dtype:
     import onnx.helper
 

@@ -268,4 +268,4 @@ def _substitute_atom(atom: Atom, values: Mapping[str, Dim]) -> Dim:
     if atom.kind == "symbol":
         return Sym({(atom,): 1})
     a, b = (substitute(operand, values) for operand in atom.operands)
-    return {"floordiv": _floordiv, "min": minimum, "max": maximum}[atom.kind](a, b)
+    return _floordiv(a, b) if atom.kind == "floordiv" else (minimum if atom.kind == "min" else maximum)(a, b)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from clika_core._nodes import Node, Value
 from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim, Shape, Sym
 from clika_core._types import Array
-from clika_core.loops._expressions import INT64, Expr, accumulator, const, expr, load, walk
+from clika_core.loops._expressions import INT64, Expr, accumulator, const, expr, load, rewrite, walk
 from clika_core.loops._kernels import Loop, LoopKernel, Store
 from clika_core.loops._tensor import Tensor, combine
 from clika_core.loops._views import Strides, View
@@ -20,12 +20,16 @@ from clika_core.loops._views import Strides, View
 # Past these, an expression is stored: they bound recursion, register pressure and the size of one kernel.
 MAX_DEPTH = 60
 MAX_OPERATIONS = 300
+# A gather reads through an expression of up to this many operations, instead of having it stored.
+MAX_GATHERED_OPERATIONS = 16
 
 
 class Builder:
     """What an operator's lowering works with. `node` is the one being lowered."""
 
     node: Node
+    #: Where the partition's outputs lie.
+    outputs: Mapping[Value, View]
 
     def __init__(self, matrix_type: np.dtype | None = None) -> None:
         self.matrix_type = matrix_type
@@ -100,6 +104,22 @@ class Builder:
         loop = Loop(shape=first.domain, stores=tuple(stores), reduced=reduced, collapsed=collapsed)
         self._add(loop, [node for x in tensors for node in x.nodes] or [self.node])
 
+    def concatenate(self, parts: Sequence[Tensor], axis: int, output: int | None = None) -> Tensor:
+        """The parts side by side in memory. If they are the node's output at that position, in its place and type."""
+        first = parts[0]
+        shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
+        value = self.node.outputs[output] if output is not None and output < len(self.node.outputs) else None
+        whole = self.outputs.get(value) if value is not None else None
+        if whole is None:
+            largest = max(parts, key=lambda x: dims.nominal(dims.product(x.shape)))
+            whole = View.new(first.dtype, shape, self.natural_order(largest))
+        start: Dim = 0
+        for x in parts:
+            if 0 not in x.shape:
+                self.write([whole.through(whole.strides.cut(axis, start, x.shape[axis]))], [x.cast(whole.dtype)])
+            start = start + x.shape[axis]
+        return self.read(whole, shape).cast(first.dtype)
+
     def operand(self, x: Tensor, *, plain: Iterable[int], contiguous: int | None = None) -> View:
         """`x` in memory, with one stride along each `plain` axis, and with stride 1 along `contiguous`."""
         view = None if x.reduced else x.expr.view
@@ -124,17 +144,34 @@ class Builder:
 
         The indices broadcast to `shape`, which has `x`'s rank. The other axes are read from 0 on.
         """
-        view = self.operand(x, plain=range(x.rank))
-        strides = view.strides.plain()
-        offsets = [index * self.number(strides[axis]) for axis, index in indices.items()]
-        own = Strides.of(shape, [0 if axis in indices else s for axis, s in enumerate(strides)], view.strides.offset)
-        offset = sum(offsets[1:], offsets[0])
-        offset = (self.store(offset) if offset.reduced else offset).broadcast(shape)
-        return attrs.evolve(offset, expr=load(view.through(own), offset.expr))
+        for axis in (axis for axis in range(x.rank) if axis not in indices):
+            x = x.cut(axis, 0, shape[axis])
+        if not _reads_through(x, indices, shape):
+            x = self.read(self.operand(x, plain=indices), x.shape)
+        indices = {axis: (self.store(at) if at.reduced else at).broadcast(shape) for axis, at in indices.items()}
+        loads = [part for part in walk([x.expr]) if part.op == "load"]
+        # Some load must take the indices even if none depends on them, or their checks would be lost.
+        moving = [part for part in loads if any(map(part.payload.strides.varies, indices))] or loads
 
-    def checked(self, index: Tensor, size: Dim) -> Tensor:
-        """An index from data as a position: counted from the end if negative; a run fails if it is out of range."""
-        return combine([index.cast(INT64), self.number(size)], lambda *args: expr("checked", INT64, *args))
+        def gathered(part: Expr) -> Expr:
+            if part.op != "load":
+                return part
+            strides, still = part.payload.strides, Strides.of(shape, [0] * len(shape)).axes
+            own = tuple(still[axis] if axis in indices else factors for axis, factors in enumerate(strides.axes))
+            view = part.payload.through(Strides(own, strides.offset))
+            if part not in moving:
+                return load(view)
+            steps = (self.number(strides.stride(axis)).broadcast(shape).expr for axis in indices)
+            offsets = (expr("mul", INT64, at.expr, step) for at, step in zip(indices.values(), steps, strict=True))
+            return load(view, functools.reduce(functools.partial(expr, "add", INT64), offsets))
+
+        nodes = tuple(dict.fromkeys(node for source in (x, *indices.values()) for node in source.nodes))
+        return Tensor(self, tuple(shape), rewrite(x.expr, gathered), (), nodes)
+
+    def checked(self, index: Tensor, size: Dim, *, from_end: bool = True) -> Tensor:
+        """An index from data as a position; a run fails if it is out of range. A negative one counts `from_end`."""
+        operands = [index.cast(INT64), self.number(size)]
+        return combine(operands, lambda *args: expr("checked", INT64, *args, payload=from_end))
 
     def natural_order(self, x: Tensor) -> list[int]:
         """The axes from slowest to fastest in the largest thing that `x` reads, the newest if several tie."""
@@ -152,6 +189,18 @@ class Builder:
         kernel.nodes = tuple(dict.fromkeys(nodes))
         self.kernels.append(kernel)
         self._ages.update((store.target.buffer, len(self.kernels)) for store in kernel.stores)
+
+
+def _reads_through(x: Tensor, axes: Iterable[int], shape: Sequence[Dim]) -> bool:
+    """Whether to compute only the gathered elements of `x`, as for a table that is dequantized or cast."""
+    parts = walk([x.expr])
+    leaves = [part for part in parts if part.strides is not None]
+    views = [leaf.view for leaf in leaves if leaf.view is not None]
+    if x.reduced or not views or len(views) < len(leaves) or len(parts) > MAX_GATHERED_OPERATIONS:
+        return False
+    is_table = all(view.buffer.constant is not None for view in views)
+    shrinks = dims.nominal(dims.product(shape)) < dims.nominal(dims.product(x.shape))
+    return (is_table or shrinks) and all(view.strides.stride(axis) is not None for view in views for axis in axes)
 
 
 def _smallest_stride(strides: Strides, axis: int) -> int:

@@ -60,7 +60,7 @@ class _Lowering:
         self._builder = builder
         self._inlining = Inlining(partition, lambda node: table[node.operator].family)
         self._tensors: dict[Value, Tensor] = {}
-        self._outputs = {value: _new_view(value) for value in partition.outputs}
+        self._outputs = builder.outputs = {value: _new_view(value) for value in partition.outputs}
         self._joined: dict[Node, View] = {}
 
     def run(self) -> Lowered:

@@ -30,6 +30,13 @@ def product(x: Tensor, y: Tensor) -> Tensor:
     return result.reshape((*batch, rows, columns))
 
 
+def summed_product(x: Tensor, y: Tensor) -> Tensor:
+    """`product` in the operands' own type, as a reduction: for the integers that no kernel multiplies."""
+    x, y = x.builder.store(x), y.builder.store(y)
+    terms = x.reshape((*x.shape, 1)) * y.reshape((*y.shape[:-2], 1, *y.shape[-2:]))
+    return terms.reduce("sum", [terms.rank - 2]).reshape((*terms.shape[:-2], terms.shape[-1]))
+
+
 def convolve(
     x: Tensor, w: Tensor, windows: tuple[Window, ...], group: int, sizes: Sequence[dims.Dim], padding: int = 0
 ) -> Tensor:

@@ -111,14 +111,19 @@ def conv_transpose(
     c.require_shape(bias, [filters * group])
     windows = _declared_windows(x, kernel, auto_pad=auto_pad, **geometry)
     extras = output_padding or [0] * len(windows)
-    if output_shape is not None or len(extras) != len(windows) or min(extras) < 0 or 0 in (channels, filters):
+    # Some exporters include the batch and the channels.
+    targets = output_shape and (output_shape[2:] if len(output_shape) == x.rank else output_shape)
+    if not len(targets or windows) == len(extras) == len(windows) or 0 in (channels, filters):
         raise Undecided
     sizes = []
     for axis, (window, size, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
-        if auto_pad.startswith("SAME"):
-            if window.span + extra < window.stride:
-                raise Undecided
-            windows[axis] = window = _padded(window, window.span + extra - window.stride, auto_pad == "SAME_UPPER")
+        if not 0 <= extra < max(window.stride, window.dilation):
+            raise Undecided
+        if targets or auto_pad.startswith("SAME"):
+            surplus = window.span + extra - window.stride
+            surplus += c.fix(size) * window.stride - targets[axis] if targets else 0
+            window = _padded(window, max(surplus, 0), auto_pad == "SAME_UPPER")
+            windows[axis] = window = attrs.evolve(window, after=surplus - window.before)
         sizes.append((size - 1) * window.stride + window.span + extra - window.before - window.after)
         if not c.sound and not (c.try_at_most(1, size) and c.try_at_most(1, sizes[-1])):
             raise Undecided
@@ -148,3 +153,10 @@ def average_pool(
 ) -> Inferred:
     windows, shape = pooled(c, x, kernel_shape, **geometry)
     return result(x.dtype, shape, windows=windows, count_padding=bool(count_include_pad))
+
+
+@rule("LpPool")
+def lp_pool(c: Context, x: Fact, *, kernel_shape: Sequence[int], p: float = 2, **geometry: Any) -> Inferred:
+    check(p > 0, f"p must be positive, found {p}")
+    windows, shape = pooled(c, x, kernel_shape, **geometry)
+    return result(x.dtype, shape, windows=windows, p=p)

@@ -9,7 +9,7 @@ from clika_core._shapes.context import Context, Fact, Inferred, check, common_ty
 @rule("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Not", "BitwiseNot")
 @rule("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Identity")
 @rule("Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Selu", "Celu", "Gelu", "Sigmoid", "HardSigmoid", "HardSwish")
-@rule("Swish", "Mish", "Softplus", "Softsign", "Shrink")
+@rule("Swish", "Mish", "Softplus", "Softsign", "Shrink", "Log1p", "Expm1")
 def unary(c: Context, x: Fact, **attributes: Any) -> Inferred:
     return result(x.dtype, x.shape, **attributes)
 

@@ -1,13 +1,16 @@
 """Operators that read or write at computed positions."""
 
+import math
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from clika_core._shapes.assumptions import Undecided
-from clika_core._shapes.context import Context, Fact, Inferred, axes_of, axis_of, check, result, rule
-from clika_core._shapes.dims import Dim
+from clika_core._shapes.context import Context, Fact, Inferred, axes_of, axis_of, check, only_floats, result, rule
+from clika_core._shapes.dims import LARGEST_SIZE, Dim
+
+_POLICIES = ("stretch", "not_larger", "not_smaller")
 
 
 def _check_indices(indices: Fact) -> None:
@@ -57,9 +60,36 @@ def _require_elements(c: Context, x: Fact, axes: list[int]) -> None:
         raise Undecided
 
 
-@rule("Hardmax")
-def same_as_data(c: Context, x: Fact, *others: Fact, **attributes: Any) -> Inferred:
-    return result(x.dtype, x.shape)
+@rule("OneHot")
+def one_hot(c: Context, indices: Fact, depth: Fact, values: Fact, *, axis: int = -1) -> Inferred:
+    axis, known = axis_of(axis, indices.rank + 1), depth.value.constant
+    is_number = known is not None and known.size == 1 and 1 <= known.item() <= LARGEST_SIZE
+    classes = int(known.item()) if known is not None and is_number else c.scalar(depth)
+    c.require_at_most(1, classes, f"the depth must be positive, found {c.show(classes)}")
+    c.require_shape(values, [2])
+    return result(values.dtype, (*indices.shape[:axis], c.size(classes, "the depth"), *indices.shape[axis:]), axis=axis)
+
+
+@rule("TopK")
+def top_k(c: Context, x: Fact, k: Fact, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Inferred:
+    axis, count = axis_of(axis, x.rank), c.size(c.scalar(k), "K")
+    c.require_at_most(count, x.shape[axis], f"K must be between 0 and {c.show(x.shape[axis])}, found {c.show(count)}")
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return Inferred([(x.dtype, shape), (np.dtype(np.int64), shape)], {"axis": axis, "largest": bool(largest)})
+
+
+@rule("GridSample")
+def grid_sample(
+    c: Context, x: Fact, grid: Fact, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Inferred:
+    only_floats(x, grid)
+    is_known = mode in ("linear", "nearest", "cubic") and padding_mode in ("zeros", "border", "reflection")
+    if not is_known or not 3 <= x.rank == grid.rank <= 5:
+        raise Undecided
+    c.require_shape(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2))
+    _require_elements(c, x, list(range(2, x.rank)))
+    shape = (*x.shape[:2], *grid.shape[1:-1])
+    return result(x.dtype, shape, mode=mode, padding=padding_mode, align_corners=bool(align_corners))
 
 
 @rule("Trilu")
@@ -87,11 +117,15 @@ def resize(
     shape = list(x.shape)
     factors: list[float | None] = [None] * x.rank
     given = [part for part in (scales, sizes) if part is not None and part.shape != (0,)]
-    if keep_aspect_ratio_policy != "stretch" or cropped or len(given) != 1 or given[0].shape != (len(resized),):
+    if keep_aspect_ratio_policy not in _POLICIES or cropped or len(given) != 1 or given[0].shape != (len(resized),):
         raise Undecided
     if given[0] is sizes:
         for axis, size in zip(resized, c.elements(given[0]), strict=True):
             shape[axis] = c.size(size, "a size")
+        if keep_aspect_ratio_policy != "stretch" or sampling.get("antialias"):
+            for axis, factor in zip(resized, _factors(c, x, shape, resized, keep_aspect_ratio_policy), strict=True):
+                factors[axis] = factor
+                shape[axis] = x.shape[axis] if factor == 1 else math.floor(factor * c.fix(x.shape[axis]) + 0.5)
     elif given[0].value.constant is not None:
         for axis, factor in zip(resized, given[0].value.constant.tolist(), strict=True):
             check(0 < factor < float("inf"), f"a scale must be positive, found {factor}")
@@ -105,9 +139,20 @@ def resize(
     return result(x.dtype, shape, scales=changed, **sampling)
 
 
-def _scaled(size: Dim, factor: float) -> Dim:
-    """Only short binary fractions scale alike in float32, in float64 and in integers."""
-    ratio = Fraction(factor)
-    if ratio.denominator > 64:
+def _factors(c: Context, x: Fact, asked: list[Dim], axes: tuple[int, ...], policy: str) -> list[float]:
+    """The scales behind sizes, where they must be numbers."""
+    pairs = [(x.shape[axis], asked[axis]) for axis in axes]
+    if not all(old == new or (isinstance(old, int) and old > 0) for old, new in pairs):
         raise Undecided
-    return size * ratio.numerator // ratio.denominator
+    factors = [1.0 if old == new else c.fix(new) / c.fix(old) for old, new in pairs]
+    return factors if policy == "stretch" else [(min if policy == "not_larger" else max)(factors)] * len(factors)
+
+
+def _scaled(size: Dim, factor: float) -> Dim:
+    """Sizes scale in float32. Of an unknown size, only short binary fractions do so as they do in integers."""
+    ratio = Fraction(factor)
+    if ratio.denominator <= 64:
+        return size * ratio.numerator // ratio.denominator
+    if not isinstance(size, int):
+        raise Undecided
+    return int(np.float32(size) * np.float32(factor))

@@ -14,9 +14,10 @@ from clika_core._shapes.rules.matrices import product_shape
 def per_tensor_or(c: Context, count: Dim, *parameters: Fact | None) -> None:
     """Each scale or zero point must be a single number, or a vector of `count`."""
     for parameter in parameters:
-        if parameter is not None and product(parameter.shape) != 1:
-            if parameter.rank != 1 or not c.try_equal(parameter.shape[0], count):
-                raise Undecided
+        if parameter is None or product(parameter.shape) == 1:
+            continue
+        if parameter.rank != 1 or not c.try_equal(parameter.shape[0], count):
+            raise Undecided
 
 
 def _axis(c: Context, x: Fact, scale: Fact, zero_point: Fact | None, axis: int, block_size: int) -> int | None:

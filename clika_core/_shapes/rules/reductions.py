@@ -6,6 +6,9 @@ from clika_core._shapes.assumptions import Undecided
 from clika_core._shapes.context import Context, Fact, Inferred, axes_of, axis_of, check, common_type, result, rule
 from clika_core._shapes.dims import Shape
 
+# LRN's sum is written out term by term.
+LARGEST_NEIGHBOURHOOD = 32
+
 
 def _reduced(x: Fact, axes: tuple[int, ...], keepdims: int = 1) -> Shape:
     return tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape) if keepdims or axis not in axes)
@@ -29,7 +32,16 @@ def reduce(
 
 @rule("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(c: Context, x: Fact) -> Inferred:
+    if x.rank < 3:
+        raise Undecided
     return result(x.dtype, _reduced(x, _from(2, x)), axes=_from(2, x))
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(c: Context, x: Fact, *, p: float = 2) -> Inferred:
+    check(p > 0, f"p must be positive, found {p}")
+    inferred = global_pool(c, x)
+    return Inferred(inferred.outputs, {**inferred.resolved, "p": p})
 
 
 @rule("ArgMax", "ArgMin")
@@ -39,7 +51,7 @@ def arg_extreme(c: Context, x: Fact, *, axis: int = 0, keepdims: int = 1, select
     return result(np.int64, _reduced(x, (axis,), keepdims), axis=axis, last=bool(select_last_index))
 
 
-@rule("Softmax", "LogSoftmax")
+@rule("Softmax", "LogSoftmax", "Hardmax")
 def softmax(c: Context, x: Fact, *, axis: int = -1, flatten: int = 0) -> Inferred:
     return result(x.dtype, x.shape, axes=_from(axis, x) if flatten else (axis_of(axis, x.rank),))
 
@@ -48,6 +60,22 @@ def softmax(c: Context, x: Fact, *, axis: int = -1, flatten: int = 0) -> Inferre
 def lp_normalization(c: Context, x: Fact, *, axis: int = -1, p: int = 2) -> Inferred:
     check(p in (1, 2), f"p must be 1 or 2, found {p}")
     return result(x.dtype, x.shape, axes=(axis_of(axis, x.rank),), p=p)
+
+
+@rule("MeanVarianceNormalization")
+def mean_variance_normalization(
+    c: Context, x: Fact, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
+) -> Inferred:
+    return result(x.dtype, x.shape, axes=tuple(sorted(axes_of(axes or range(x.rank), x.rank))), epsilon=epsilon)
+
+
+@rule("LRN")
+def local_response_normalization(
+    c: Context, x: Fact, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Inferred:
+    if x.rank < 2 or not 1 <= size <= LARGEST_NEIGHBOURHOOD:
+        raise Undecided
+    return result(x.dtype, x.shape, size=size, alpha=alpha, beta=beta, bias=bias)
 
 
 @rule("LayerNormalization")

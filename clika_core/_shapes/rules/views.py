@@ -1,11 +1,25 @@
 """Operators that rearrange, cut and join tensors."""
 
+import math
+
 import numpy as np
 
 from clika_core._shapes import dims
 from clika_core._shapes.assumptions import Undecided
-from clika_core._shapes.context import Context, Fact, Inferred, axes_of, axis_of, check, common_type, result, rule
+from clika_core._shapes.context import (
+    Context,
+    Fact,
+    Inferred,
+    axes_of,
+    axis_of,
+    check,
+    common_type,
+    element_type,
+    result,
+    rule,
+)
 from clika_core._shapes.dims import Dim, Sym, product
+from clika_core._types import Array
 
 # A slice bound up to this far from an end is taken to lie inside the axis, which keeps sizes simple.
 NEAR_THE_END = 8
@@ -203,7 +217,23 @@ def constant_of_shape(c: Context, shape: Fact, *, value: np.ndarray | None = Non
 @rule("Range")
 def range_(c: Context, start: Fact, limit: Fact, delta: Fact, *, stash_type: int = 1) -> Inferred:
     dtype = common_type(start, limit, delta)
+    if dtype in (np.float32, np.float64):
+        return _real_range(*(x.value.constant for x in (start, limit, delta)))
     first, last, step = c.scalar(start), c.scalar(limit), c.fix(c.scalar(delta))
     check(step != 0, "delta must not be 0")
     span = last - first if step > 0 else first - last
     return result(dtype, [dims.ceildiv(dims.maximum(span, 0), abs(step))], start=first, step=step)
+
+
+def _real_range(start: Array | None, limit: Array | None, delta: Array | None) -> Inferred:
+    if start is None or limit is None or delta is None or not start.size == limit.size == delta.size == 1:
+        raise Undecided
+    if delta.item() == 0 or not math.isfinite(steps := (limit.item() - start.item()) / delta.item()):
+        raise Undecided
+    return result(start.dtype, [max(math.ceil(steps), 0)], start=start.reshape(()), step=delta.reshape(()))
+
+
+@rule("EyeLike")
+def eye_like(c: Context, x: Fact, *, dtype: int | None = None, k: int = 0) -> Inferred:
+    check(x.rank == 2, f"the input must be a matrix, found rank {x.rank}")
+    return result(x.dtype if dtype is None else element_type(dtype), x.shape, k=k)

@@ -1,6 +1,7 @@
 """Activation functions."""
 
 import math
+from collections.abc import Callable, Iterable
 
 from clika_core._nodes import Node
 from clika_core.loops._builder import Builder
@@ -29,9 +30,14 @@ def thresholded_relu(b: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 
 def _exp_minus_one(x: Tensor) -> Tensor:
-    """For x <= 0, without cancellation near zero."""
+    """For x <= 1, without cancellation near zero."""
     half = tanh(x * 0.5)
     return (half + half) / (1 - half)
+
+
+@lowering("Expm1", declines=unless_float)
+def expm1(b: Builder, x: Tensor) -> Tensor:
+    return where(abs(x) < 1, _exp_minus_one(x), exp(x) - 1)
 
 
 @lowering("Elu", declines=unless_float)
@@ -102,3 +108,29 @@ def gelu(b: Builder, x: Tensor, *, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         return x * sigmoid(b, x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
+
+
+#: By name in lower case: the lowering, and the names of the keywords that its parameters stand for.
+NAMED: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "affine": (lambda b, x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
+    "clip": (lambda b, x, low=-math.inf, high=math.inf: clamp(x, low, high), ("low", "high")),
+    "elu": (elu, ("alpha",)),
+    "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "hardswish": (hard_swish, ()),
+    "leakyrelu": (leaky_relu, ("alpha",)),
+    "relu": (relu, ()),
+    "scaledtanh": (lambda b, x, alpha=1.0, beta=1.0: tanh(x * beta) * alpha, ("alpha", "beta")),
+    "selu": (selu, ("alpha", "gamma")),
+    "sigmoid": (sigmoid, ()),
+    "softplus": (softplus, ()),
+    "softsign": (softsign, ()),
+    "tanh": (lambda b, x: tanh(x), ()),
+    "thresholdedrelu": (thresholded_relu, ("alpha",)),
+}
+
+
+def named(x: Tensor, name: str, parameters: Iterable[float | None]) -> Tensor:
+    """The activation that an attribute names. A parameter that is missing, or None, takes its default."""
+    function, keywords = NAMED[name.lower()]
+    given = {keyword: value for keyword, value in zip(keywords, parameters, strict=False) if value is not None}
+    return function(x.builder, x, **given)

@@ -16,7 +16,7 @@ SMALL_POWER = 4
 
 
 @lowering("Sqrt", "Exp", "Log", "Erf", "Floor", "Ceil", "Round", "Sin", "Cos", "Tan", declines=unless_float)
-@lowering("Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", declines=unless_float)
+@lowering("Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Log1p", declines=unless_float)
 @lowering("Abs", "Neg", declines=unless_number)
 def function(b: Builder, x: Tensor) -> Tensor:
     return apply(b.node.op_type.lower(), x)
@@ -79,15 +79,33 @@ def bit_shift(b: Builder, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return where(y < bits, apply("shl" if direction == "LEFT" else "shr", x, y & (bits - 1)), 0)
 
 
-@lowering("Pow", declines=unless_float)
+@lowering("Pow", declines=unless_number)
 def power(b: Builder, x: Tensor, y: Tensor) -> Tensor:
-    exponent = y.expr.payload if y.expr.op == "const" else None
+    exponent = y.expr.payload if y.expr.op == "const" else np.nan
     if exponent in range(1, SMALL_POWER + 1):
         return functools.reduce(Tensor.__mul__, [x] * int(exponent))
-    if exponent == 0.5:
+    if x.dtype.kind in "iu" and y.dtype.kind in "iu":
+        return _whole_power(b, x, y)
+    if exponent == 0.5 and x.dtype.kind == "f":
         return where(equal(x, -np.inf), np.inf, sqrt(x))
     wide = x.dtype if y.dtype == x.dtype else np.dtype(np.float64)
     return apply("pow", x.cast(wide), y.cast(wide))
+
+
+def raised(x: Tensor, exponent: float) -> Tensor:
+    """For floats that are not negative. Square roots are much quicker than the general power."""
+    return sqrt(x) * sqrt(sqrt(x)) if exponent == 0.75 else power(x.builder, x, x.builder.number(exponent, x.dtype))
+
+
+def _whole_power(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    """By squaring, which wraps as multiplying does. A negative exponent leaves nothing of any base but 1 and -1."""
+    is_known = y.expr.op == "const" and y.expr.payload >= 0
+    x, y, total = b.store(x), y if is_known else b.store(y), b.number(1, x.dtype)
+    square = x
+    for bit in range(y.expr.payload.bit_length() if is_known else 8 * y.dtype.itemsize):
+        is_set = b.number(y.expr.payload >> bit & 1, bool) if is_known else (apply("shr", y, bit) & 1).cast(bool)
+        total, square = b.shallow(where(is_set, total * square, total)), b.shallow(square * square)
+    return total if is_known else where((y < 0) & ~equal(abs(x), 1), 0, total)
 
 
 @lowering("IsNaN", declines=unless_float)

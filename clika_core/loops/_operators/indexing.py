@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators.registry import lowering
-from clika_core.loops._tensor import Tensor, clamp, where
+from clika_core.loops._tensor import Tensor, clamp, equal, where
 
 
 @lowering("Gather", family="view")
@@ -16,6 +18,13 @@ def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int, position: Dim |
     count = dims.product(indices.shape)
     chosen = b.checked(indices, x.shape[axis]).along(axis, x.rank)
     return b.take(x, {axis: chosen}, (*x.shape[:axis], count, *x.shape[axis + 1 :])).reshape(b.shape)
+
+
+def rows_at(table: Tensor, indices: Tensor, *, from_end: bool = False) -> Tensor:
+    """The rows of a matrix, with the shape [*indices, columns]."""
+    b, (rows, columns) = table.builder, table.shape
+    chosen = b.checked(indices, rows, from_end=from_end).along(0, 2)
+    return b.take(table, {0: chosen}, (dims.product(indices.shape), columns)).reshape((*indices.shape, columns))
 
 
 @lowering("GatherElements", family="view")
@@ -32,6 +41,13 @@ def gather_nd(b: Builder, x: Tensor, indices: Tensor, *, batch_dims: int, depth:
         for part, axis in enumerate(range(batch_dims, batch_dims + depth))
     }
     return b.take(x, chosen, (*picks, *rest)).reshape(b.shape)
+
+
+@lowering("OneHot")
+def one_hot(b: Builder, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    chosen = indices.cast(np.int64).reshape((*b.shape[:axis], 1, *b.shape[axis + 1 :]))
+    is_hot = equal(where(chosen < 0, chosen + b.shape[axis], chosen), b.positions(b.shape, axis))
+    return where(is_hot, values.cut(0, 1, 1), values.cut(0, 0, 1))
 
 
 @lowering("Pad", family="view")

@@ -3,16 +3,18 @@
 import attrs
 
 from clika_core.loops._builder import Builder
-from clika_core.loops._operators.registry import lowering, unless_float
-from clika_core.loops._products import product
+from clika_core.loops._operators.registry import lowering, unless_float, unless_number
+from clika_core.loops._products import product, summed_product
 from clika_core.loops._quantization import as_operands, centred_product, weights_of
 from clika_core.loops._tensor import Tensor
 
 
-@lowering("MatMul", family="kernel", declines=unless_float)
+@lowering("MatMul", family="kernel", declines=unless_number)
 def matmul(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     x = x.reshape((1, *x.shape)) if x.rank == 1 else x
     y = y.reshape((*y.shape, 1)) if y.rank == 1 else y
+    if x.dtype.kind in "iu":
+        return summed_product(x, y).reshape(b.shape)
     if y.rank == 2 and (operands := as_operands(x, y, filter_axis=1)):
         left, right = operands
         sums = centred_product(left.integers, right.integers, left.zero, right.zero)

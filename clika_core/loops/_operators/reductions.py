@@ -7,6 +7,8 @@ import numpy as np
 from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim
 from clika_core.loops._builder import Builder
+from clika_core.loops._operators.arithmetic import raised
+from clika_core.loops._operators.convolutions import Windows, pool
 from clika_core.loops._operators.registry import lowering, unless_float, unless_number
 from clika_core.loops._tensor import Tensor, apply, equal, exp, is_nan, log, sqrt, where
 
@@ -17,8 +19,10 @@ def mean(x: Tensor, axes: Axes) -> Tensor:
     return x.reduce("sum", axes) / dims.product(x.shape[axis] for axis in axes)
 
 
-@lowering("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", family="reduce", declines=unless_number)
+@lowering("ReduceSum", "ReduceProd", family="reduce", declines=unless_number)
+@lowering("ReduceMax", "ReduceMin", family="reduce")
 def reduce(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:
+    x = x.cast(np.uint8) if x.dtype == bool else x
     return x.reduce(b.node.op_type.removeprefix("Reduce").lower(), axes).reshape(b.shape)
 
 
@@ -47,11 +51,33 @@ def reduce_log_sum_exp(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:
     return (log(exp(x - shift).reduce("sum", axes)) + shift).reshape(b.shape)
 
 
+@lowering("LpPool", family="kernel", declines=unless_float)
+def lp_pool(b: Builder, x: Tensor, *, windows: Windows, p: float) -> Tensor:
+    return raised(pool(b, raised(abs(x), p), windows, "sum"), 1 / p)
+
+
+@lowering("GlobalLpPool", family="reduce", declines=unless_float)
+def global_lp_pool(b: Builder, x: Tensor, *, axes: Axes, p: float) -> Tensor:
+    return raised(raised(abs(x), p).reduce("sum", axes), 1 / p)
+
+
+def _position_of(op: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
+    """Of the "max" or the "min". NaN counts as either."""
+    hit = equal(x, x.reduce(op, [axis])) | is_nan(x)
+    positions = where(hit, x.builder.positions(x.shape, axis), 0 if last else x.shape[axis] - 1)
+    return positions.reduce("max" if last else "min", [axis])
+
+
 @lowering("ArgMax", "ArgMin", family="reduce", declines=unless_number)
 def arg_extreme(b: Builder, x: Tensor, *, axis: int, last: bool) -> Tensor:
-    hit = equal(x, x.reduce(b.node.op_type[3:].lower(), [axis])) | is_nan(x)
-    positions = where(hit, b.positions(x.shape, axis), 0 if last else x.shape[axis] - 1)
-    return positions.reduce("max" if last else "min", [axis]).reshape(b.shape)
+    return _position_of(b.node.op_type[3:].lower(), x, axis, last=last).reshape(b.shape)
+
+
+@lowering("Hardmax", family="reduce", declines=unless_float)
+def hardmax(b: Builder, x: Tensor, *, axes: Axes) -> Tensor:
+    axis, span = axes[0], dims.product(x.shape[axis] for axis in axes)
+    rows = x.reshape((*x.shape[:axis], span, *x.shape[axes[-1] + 1 :]))
+    return equal(b.positions(rows.shape, axis), _position_of("max", rows, axis)).cast(x.dtype).reshape(b.shape)
 
 
 @lowering("Softmax", family="reduce", declines=unless_float)
@@ -84,6 +110,22 @@ def standardized(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor,
     centred = x - centre
     inverse = 1 / sqrt(mean(centred * centred, axes) + epsilon)
     return centred * inverse, centre, inverse
+
+
+@lowering("MeanVarianceNormalization", family="reduce", declines=unless_float)
+def mean_variance_normalization(b: Builder, x: Tensor, *, axes: Axes, epsilon: float) -> Tensor:
+    x = b.for_reduction(x, axes)
+    centred = x - mean(x, axes)
+    return centred / (sqrt(mean(centred * centred, axes)) + epsilon)
+
+
+@lowering("LRN", family="kernel", declines=unless_float)
+def local_response_normalization(b: Builder, x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    x, zero = b.store(x), b.number(0, x.dtype)
+    before, after = (zero.broadcast((x.shape[0], count, *x.shape[2:])) for count in ((size - 1) // 2, size // 2))
+    squares = b.concatenate([before, x * x, after], 1)
+    first, *others = (squares.cut(1, start, x.shape[1]) for start in range(size))
+    return x / raised(sum(others, first) * (alpha / size) + bias, beta)
 
 
 @lowering("LayerNormalization", family="reduce", declines=unless_float)

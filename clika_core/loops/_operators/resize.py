@@ -1,6 +1,5 @@
-"""Nearest and linear resizing."""
+"""Resize. Every filter is separable, so the axes are resampled one after another."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -13,7 +12,8 @@ from clika_core.loops._builder import Builder
 from clika_core.loops._operators.registry import lowering, unless_float
 from clika_core.loops._tensor import Tensor, apply, clamp, maximum, where
 
-MAX_LINEAR_AXES = 3
+# An antialiasing filter that reaches further than this is left to others.
+MAX_RADIUS = 16
 TIE_TOLERANCE = 1e-6  # a position halfway between two elements seldom comes out exactly so
 
 #: Where in the input an output position lies, from that position, the scale, and the old and new sizes.
@@ -37,13 +37,13 @@ _ROUNDINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _unusual(node: Node) -> str | None:
     mode = node.attributes.get("mode", "nearest")
     mapping = node.attributes.get("coordinate_transformation_mode", "half_pixel")
-    if mode not in ("nearest", "linear") or mapping not in _MAPPINGS or node.attributes.get("antialias"):
+    if mode not in ("nearest", "linear", "cubic") or mapping not in _MAPPINGS:
         return f"no generated kernel for this kind of {mode} resizing"
     if node.attributes.get("nearest_mode", "floor") not in _ROUNDINGS:
         return "unknown nearest_mode"
-    if mode == "linear" and len(node.attributes["scales"]) > MAX_LINEAR_AXES:
-        return "too many resized axes"
-    return unless_float(node) if mode == "linear" else None
+    if node.attributes.get("antialias") and any(scale < 2 / MAX_RADIUS for scale in node.attributes["scales"].values()):
+        return "the filter is too wide"
+    return None if mode == "nearest" else unless_float(node)
 
 
 @lowering("Resize", family="map", declines=_unusual)
@@ -68,27 +68,50 @@ def resize(
     rounds = mapping in ("half_pixel", "pytorch_half_pixel") and nearest_mode.startswith("round")
     if not scales or (mode == "nearest" and is_whole and (floors or rounds)):
         return x.repeat([counts[axis] if axis in scales else 1 for axis in range(x.rank)], each=True)
-    dtype = np.dtype(np.float32) if mode == "nearest" else x.dtype
-    choices = []
-    for axis, given in scales.items():
-        old, new = b.number(x.shape[axis], dtype), b.number(b.shape[axis], dtype)
-        scale = new / old if given is None else b.number(given, dtype)
-        at = _MAPPINGS[mapping](b.positions(b.shape, axis).cast(dtype), scale, old, new)
-        if mode == "nearest":
-            choices.append([(_inside(_ROUNDINGS[nearest_mode](at, scale), x.shape[axis]), b.number(1, x.dtype))])
+    sizes, dtype = x.shape, np.dtype(np.float32) if mode == "nearest" else x.dtype
+
+    def source(axis: int) -> tuple[Tensor, Tensor]:
+        """Where each output position lies in the input, and the scale."""
+        old, new = b.number(sizes[axis], dtype), b.number(b.shape[axis], dtype)
+        scale = new / old if (given := scales[axis]) is None else b.number(given, dtype)
+        return _MAPPINGS[mapping](b.positions(b.shape, axis).cast(dtype), scale, old, new), scale
+
+    if mode == "nearest":
+        chosen = {axis: b.store(_inside(_ROUNDINGS[nearest_mode](*source(axis)), sizes[axis])) for axis in scales}
+        return b.take(x, chosen, b.shape)
+    # Shrinking axes go first, so that no intermediate is larger than both the input and the output.
+    for axis in sorted(scales, key=lambda axis: dims.nominal(b.shape[axis]) > dims.nominal(sizes[axis])):
+        squeeze = min(scales[axis] or 1, 1) if antialias else 1
+        taps = filter_taps(source(axis)[0], cubic_coeff_a if mode == "cubic" else None, squeeze)
+        if exclude_outside:
+            taps = [(at, where((at >= 0) & (at < sizes[axis]), weight, 0)) for at, weight in taps]
+        x = _resampled(b, x, axis, taps, normalized=bool(exclude_outside or squeeze < 1))
+    return x
+
+
+def filter_taps(at: Tensor, sharpness: float | None, squeeze: float = 1) -> list[tuple[Tensor, Tensor]]:
+    """The whole positions around `at` with their weights: linear, or cubic with a `sharpness`."""
+    radius, below = math.ceil((1 if sharpness is None else 2) / squeeze), apply("floor", at)
+    taps = []
+    for step in range(1 - radius, radius + 1):
+        distance = abs(at - below - step) * squeeze
+        if sharpness is None:
+            weight = maximum(1 - distance, 0)
         else:
-            below = apply("floor", at)
-            choices.append(
-                [(_inside(below, x.shape[axis]), 1 - (at - below)), (_inside(below + 1, x.shape[axis]), at - below)]
-            )
-    terms = [
-        math.prod(
-            (weight for _, weight in corner),
-            start=b.take(x, dict(zip(scales, (at for at, _ in corner), strict=True)), b.shape),
-        )
-        for corner in itertools.product(*choices)
-    ]
-    return sum(terms[1:], terms[0])
+            near = (distance * (sharpness + 2) - (sharpness + 3)) * distance * distance + 1
+            far = (distance - 1) * (distance - 2) * (distance - 2) * sharpness
+            weight = where(distance >= 2, 0, where(distance < 1, near, far))
+        taps.append((below + step, weight))
+    return taps
+
+
+def _resampled(b: Builder, x: Tensor, axis: int, taps: list[tuple[Tensor, Tensor]], *, normalized: bool) -> Tensor:
+    x, shape = b.store(x), (*x.shape[:axis], b.shape[axis], *x.shape[axis + 1 :])
+    stored = b.store_together(*(part for at, weight in taps for part in (_inside(at, x.shape[axis]), weight)))
+    sources, weights = stored[::2], stored[1::2]
+    terms = [b.take(x, {axis: at}, shape) * weight for at, weight in zip(sources, weights, strict=True)]
+    total = sum(terms[1:], terms[0])
+    return total / b.store(sum(weights[1:], weights[0])) if normalized else total
 
 
 def _inside(position: Tensor, size: Dim) -> Tensor:

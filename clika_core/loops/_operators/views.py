@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from clika_core._nodes import Node
 from clika_core._shapes.dims import Dim
 from clika_core._types import Array
@@ -86,8 +88,16 @@ def constant_of_shape(b: Builder, _: Tensor, *, value: Array) -> Tensor:
 
 
 @lowering("Range", family="view")
-def range_(b: Builder, *_: Tensor, start: Dim, step: int) -> Tensor:
+def range_(b: Builder, *_: Tensor, start: Dim | Array, step: int | Array) -> Tensor:
+    if isinstance(start, np.ndarray) or isinstance(step, np.ndarray):
+        first, stride = b.constant(np.asarray(start)), b.constant(np.asarray(step))
+        return first + b.positions(b.shape, 0).cast(first.dtype) * stride
     return b.positions(b.shape, 0, start, step)
+
+
+@lowering("EyeLike", family="view")
+def eye_like(b: Builder, x: Tensor, *, k: int) -> Tensor:
+    return equal(b.index(b.shape, (-1, 1)), k)
 
 
 @lowering("Trilu")

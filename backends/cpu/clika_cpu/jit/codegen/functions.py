@@ -6,7 +6,7 @@ scripts/fit_approximations.py gives the coefficients.
 import math
 from collections.abc import Callable, Sequence
 
-from clika_cpu.jit.codegen.values import F32, F64, I32, I64, Value
+from clika_cpu.jit.codegen.values import BOOL, F32, F64, I32, I64, Value
 
 _EXP = (1.0, 0.4999937675, 0.1666693504, 0.04187514295, 0.008333320649)
 _ERF = (
@@ -90,12 +90,21 @@ def log1p(x: Value) -> Value:
     return x.f.select(rounded.equals(1.0) | x.equals(math.inf), x, log(rounded) * (x / (rounded - 1.0)))
 
 
+def _periodic(name: str, x: Value, phase: float) -> Value:
+    """The C library takes over for the rare angles that are too large to reduce in float64."""
+    f, is_huge = x.f, x * x > 2.0**60
+    result = f.variable(_sine(x, phase))
+    any_lane = f"llvm.vector.reduce.or.v{x.lanes}i1"
+    with f.when(f.call(any_lane, f.constant(False, BOOL), is_huge) if x.lanes > 1 else is_huge):
+        result.set(f.select(is_huge, _from_c_library(name, [x]), result.get()))
+    return result.get()
+
+
 def _sine(x: Value, phase: float) -> Value:
-    """sin(x + phase * pi). The angle is reduced in float64, which is exact enough up to 2**50."""
+    """sin(x + phase * pi)."""
     f, wide = x.f, x.cast(F64)
     turns = f.intrinsic("roundeven", f.fma(wide, 1 / math.pi, phase))
     angle = f.fma(turns - phase, -math.sin(math.pi), f.fma(turns - phase, -math.pi, wide)).cast(F32)
-    angle = f.min(f.max(angle, -1.6), 1.6)
     sign = ((turns + 1.5 * 2**52).bits_as(I64) << 31).cast(I32)
     return ((angle * polynomial(angle * angle, _SIN)).bits_as(I32) ^ sign).bits_as(F32)
 
@@ -119,6 +128,6 @@ _INLINE: dict[str, Callable[..., Value]] = {
     "log1p": log1p,
     "erf": lambda x: _saturating(x, 3.9, _ERF),
     "tanh": lambda x: _saturating(x, 9.0, _TANH),
-    "sin": lambda x: _sine(x, 0.0),
-    "cos": lambda x: _sine(x, 0.5),
+    "sin": lambda x: _periodic("sin", x, 0.0),
+    "cos": lambda x: _periodic("cos", x, 0.5),
 }

@@ -1,0 +1,54 @@
+"""GridSample."""
+
+import itertools
+import math
+
+import numpy as np
+
+from clika_core._shapes.dims import Dim
+from clika_core.loops._builder import Builder
+from clika_core.loops._operators.registry import lowering
+from clika_core.loops._operators.resize import filter_taps
+from clika_core.loops._tensor import Tensor, apply, clamp, maximum, where
+
+CUBIC_SHARPNESS = -0.75
+
+
+@lowering("GridSample", family="kernel")
+def grid_sample(b: Builder, x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corners: bool) -> Tensor:
+    x, grid, axes = b.store(x), b.store(grid), range(2, x.rank)
+    choices = []
+    for axis in axes:
+        size = b.number(x.shape[axis], x.dtype)
+        point = grid.cut(-1, x.rank - 1 - axis, 1).reshape((b.shape[0], 1, *b.shape[2:])) + 1
+        at = point / 2 * (size - 1) if align_corners else (point * size - 1) / 2
+        # Far outside, all positions read alike; an infinite one would give NaN weights.
+        at = at if padding == "reflection" else clamp(at, -3, size + 2)
+        if mode == "nearest":
+            taps = [(apply("round", at), b.number(1, x.dtype).broadcast(at.shape))]
+        else:
+            taps = filter_taps(at, CUBIC_SHARPNESS if mode == "cubic" else None)
+        choices.append(
+            [b.store_together(*_source(pixel, x.shape[axis], padding, align_corners), weight) for pixel, weight in taps]
+        )
+    total = b.number(0, x.dtype)
+    for corner in itertools.product(*choices):
+        pixels, are_inside, weights = zip(*corner, strict=True)
+        value = b.take(x, dict(zip(axes, pixels, strict=True)), b.shape)
+        for is_inside in are_inside:
+            value = where(is_inside, value, 0)
+        total = b.shallow(total) + value * math.prod(weights[1:], start=weights[0])
+    return total
+
+
+def _source(pixel: Tensor, extent: Dim, padding: str, align_corners: bool) -> tuple[Tensor, Tensor]:
+    """The position that a whole coordinate reads, and whether it reads at all."""
+    size = pixel.builder.number(extent, pixel.dtype)
+    if padding == "border":
+        pixel = clamp(pixel, 0, size - 1)
+    elif padding == "reflection":
+        period = maximum(size * 2 - 2, 1) if align_corners else size * 2
+        pixel = pixel - apply("floor", pixel / period) * period
+        pixel = where(pixel < size, pixel, period - pixel - (not align_corners))
+    is_inside = (pixel >= 0) & (pixel < size)
+    return where(is_inside, pixel, 0).cast(np.int64), is_inside

@@ -1,0 +1,43 @@
+"""Indices that come from data are checked, and a gather converts only the rows that it picks."""
+
+import numpy as np
+import pytest
+from support.jit.cases import Case, byte_weights, fed, integers, normal, weights
+from support.jit.guards import HOST, TARGETS, compiling_for
+from support.models import INVALID, refused
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("text", "shape", "indices", "bad"),
+    [
+        ("y = Gather(a, i)", (5, 20), [0, 5], 5),
+        ("y = Gather(a, i)", (1, 20), [0, 1], 1),
+        ("y = Gather<axis=1>(a, i)", (3, 7), [*[0] * 18, -8], -8),
+        ("t = Neg(a) y = Gather(t, i)", (50, 3), [2**62, 0], 2**62),
+        ("y = GatherElements(a, i)", (4, 2), [[0, -(2**63)]], -(2**63)),
+        ("y = GatherND(a, i)", (4, 2, 3), [[3, 1], [3, 2]], 2),
+    ],
+)
+def test_an_index_out_of_range_is_refused(target, text, shape, indices, bad):
+    case = Case(text, a=normal(*shape), i=fed(indices))
+    with compiling_for(TARGETS[target]), refused(INVALID, f"Gather.*index {bad} is out of range"):
+        case.compiled(dynamic=False, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("conversion", "table"),
+    [
+        ("DequantizeLinear<axis=0>(table, by_row)", byte_weights(1000, 64)),
+        ("DequantizeLinear<axis=1>(table, by_column)", byte_weights(1000, 64)),
+        ("DequantizeLinear<axis=1, block_size=16>(table, by_block)", byte_weights(1000, 64)),
+        ("Cast<to=1>(table)", weights(1000, 64, dtype=np.float16)),
+    ],
+)
+def test_a_converted_table_is_never_stored(conversion, table):
+    scales = {"by_row": weights(1000), "by_column": weights(64), "by_block": weights(1000, 4)}
+    case = Case(f"t = {conversion} y = Gather(t, i)", i=integers(-1000, 999, "B", "M"), table=table, **scales)
+    programs = []
+    with compiling_for(HOST, lambda program, partition: programs.append(program)):
+        case.check(dynamic=True)
+    assert {len(program.steps()) for program in programs} == {1}
