@@ -18,7 +18,7 @@ from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
 from clika_cpu.jit.steps.microkernel import FLOATS, Tile, row_tiles
 
 # A block of scores shares the first-level cache with the queries and the running results.
-BLOCK_KEYS = 48
+BLOCK_KEYS = 96
 FEW_QUERIES = 3
 FEW_BLOCK_KEYS = 256
 _LOWEST = float(np.finfo(np.float32).min)

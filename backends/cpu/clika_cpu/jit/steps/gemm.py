@@ -22,8 +22,9 @@ from clika_cpu.jit.steps.microkernel import (
 )
 from clika_cpu.jit.target import Target
 
-# The part of a panel that is reused across rows must stay in the second-level cache, beside the next one.
-PANEL_BYTES = 256 << 10
+# The part of a panel that is reused across rows: about the first-level cache, and soon done with, so that fetching
+# the next part overlaps with work from the start of a step.
+PANEL_BYTES = 32 << 10
 BLOCK_ROWS = 240
 BLOCK_POINTERS = 1 << 16
 # Weights up to this size stay in cache as a whole, so one task takes its rows through all of them.
@@ -182,21 +183,21 @@ class _Emitter:
             weights = k.at(step.b, batch, 0, column)
         for begin in k.loop(0, self.segments, self.pass_segments):
             end = k.min(begin + self.pass_segments, self.segments)
-            for row, height in row_tiles(k, count, self.height, self.rows):
-                tile = Tile(k, self.arithmetic, height, step.vectors)
-                sums = self.sums if self.is_one_pass else self.sums + row * self.width
-                for is_continued in k.cases(begin > 0):
-                    if is_continued:
-                        tile.load(sums, self.width)
-                for segment in k.loop(begin, end):
-                    rows, stride = self._rows(batch, first, row, height, segment)
-                    ahead = self._ahead(weights, row, count, begin, segment) if prefetch else None
-                    tile.accumulate(self.segment_steps, rows, stride, self._columns(weights, panel, segment, ahead))
-                tile.store(sums, self.width)
-                if self.is_one_pass:
-                    self._finish(batch, panel, column, first + row, height)
-        if not self.is_one_pass:
-            self._finish(batch, panel, column, first, count)
+            for top in k.loop(0, count, self.height):
+                tall = k.min(count - top, self.height)
+                sums = self.sums if self.is_one_pass else self.sums + top * self.width
+                for row, height in row_tiles(k, tall, self.height, self.rows):
+                    tile = Tile(k, self.arithmetic, height, step.vectors)
+                    for is_continued in k.cases(begin > 0):
+                        if is_continued:
+                            tile.load(sums + row * self.width, self.width)
+                    for segment in k.loop(begin, end):
+                        rows, stride = self._rows(batch, first, top + row, height, segment)
+                        ahead = self._ahead(weights, top, count, begin, segment) if prefetch else None
+                        tile.accumulate(self.segment_steps, rows, stride, self._columns(weights, panel, segment, ahead))
+                    tile.store(sums + row * self.width, self.width)
+                with k.when(end >= self.segments):
+                    self._finish(sums, batch, panel, column, first + top, tall)
 
     def _rows(self, batch: Index, first: Index, row: Index, height: int, segment: Index) -> tuple[list[Pointer], Index]:
         k, a = self.k, self.step.a
@@ -235,11 +236,11 @@ class _Emitter:
 
         return plain
 
-    def _finish(self, batch: Index, panel: Index, column: Index, first: Index, count: Index) -> None:
+    def _finish(self, sums: Pointer, batch: Index, panel: Index, column: Index, first: Index, count: Index) -> None:
         k, lanes = self.k, self.lanes
         aligned = self.groups == 1 or (isinstance(self.columns, int) and self.columns % lanes == 0)
         for valid in panel_columns(k, panel, self.columns, self.width):
             for row in k.loop(0, count):
                 for start, mask in panel_vectors(k, valid, lanes):
-                    sums = (self.sums + (row * self.width + start)).load(lanes)
-                    finish(self.step.stores, [batch, first + row, column + start], sums, mask, aligned)
+                    result = (sums + (row * self.width + start)).load(lanes)
+                    finish(self.step.stores, [batch, first + row, column + start], result, mask, aligned)

@@ -21,7 +21,7 @@ from clika_cpu.jit.target import Target
 
 # A block's transformed inputs and products share the second-level cache with the weights that stream through it.
 BLOCK_BYTES = 400 << 10
-FEWEST_TILES, MOST_TILES = 24, 96
+FEWEST_TILES, USUAL_TILES, MOST_TILES = 24, 48, 96
 LEAST_CHANNELS = 16
 # Rounding errors multiply across the axes, so two axes get smaller tiles than one.
 MOST_PRODUCTS = {1: 10, 2: 6}
@@ -30,6 +30,8 @@ MOST_PRODUCTS = {1: 10, 2: 6}
 TRANSFORM_CYCLES = 3.0
 BYTES_PER_CYCLE = 6
 USUAL_EXTENT = 320
+# The transformed weights are several times larger, which a small gain does not pay for.
+WORTHWHILE = 0.8
 
 
 def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | None:
@@ -58,7 +60,7 @@ def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | 
     )
     best = min(options, key=cost, default=None)
     direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 0)
-    return best if best and cost(best) < direct else None
+    return best if best and cost(best) < WORTHWHILE * direct else None
 
 
 def _tile_count(size: Dim, tile: CookToom, window: Window) -> Dim:
@@ -102,8 +104,8 @@ class _Emitter:
         self.depth = ceildiv(self.channels, self.lanes) * self.lanes
         # One cache line more, so that the rows of a register tile do not all fall into one set.
         self.input_pitch, self.sum_pitch = self.points * self.depth + 16, self.points * self.width + 16
-        fitting = BLOCK_BYTES // (4 * (self.input_pitch + self.sum_pitch))
-        self.block = min(max(fitting, FEWEST_TILES), MOST_TILES) // self.height * self.height
+        in_cache, in_scratch = (n // (4 * (self.input_pitch + self.sum_pitch)) for n in (BLOCK_BYTES, SCRATCH_BYTES))
+        self.block = min(max(in_cache, USUAL_TILES), MOST_TILES, in_scratch) // self.height * self.height
         self.inputs, self.sums = (k.scratch(F32, self.block * n) for n in (self.input_pitch, self.sum_pitch))
 
     def emit(self) -> None:
