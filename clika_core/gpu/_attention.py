@@ -132,10 +132,15 @@ class _TiledAttention:
 
     def _write(self) -> None:
         s, kernel = self._s, self._kernel
+        keys = s.size(kernel.k.shape[1])
         for i, (row, total) in enumerate(zip(self._rows, self._totals, strict=True)):
-            is_defined = f"{total} > 0" if kernel.nan_to_zero else f"{s.size(kernel.k.shape[1])} > 0"
             with s.loop(self._columns, unroll=True) as j:
                 at = [self._batch, s.let(f"{self._first} + {row}"), s.let(f"{self._lane} + {j} * {LANES}")]
                 with s.block(f"if ({at[1]} < {s.size(kernel.shape[1])} && {at[2]} < {self._tile.value_depth})"):
-                    result = s.let(f"{is_defined} ? sums[{i}][{j}] / {total} : 0.0f", "float")
+                    result = s.let(f"sums[{i}][{j}] / {total}", "float")
+                    with s.block(f"if (!({total if kernel.nan_to_zero else keys} > 0))"):
+                        # Weights of zero still give NaN where a value is not finite.
+                        s.line(f"{result} = 0.0f;")
+                        with s.loop(keys) as key:
+                            s.line(f"{result} += 0.0f * {s.element(kernel.v, [self._batch, key, at[2]])};")
                     Point(s, at, {accumulator(FLOAT32): result}).store(kernel.stores)

@@ -23,7 +23,7 @@ from clika_core.gpu._schedule import Scheduler
 from clika_core.gpu._steps import FAULT, FAULT_WORDS, LibraryError, Memory, Step
 from clika_core.gpu._weights import resident
 from clika_core.gpu._workspace import Workspace
-from clika_core.loops import Buffer, LoopKernel, dims, plan_memory
+from clika_core.loops import Buffer, Loop, LoopKernel, dims, plan_memory
 
 MAX_BINDINGS = 64
 _INDEXING = ("Gather", "Scatter", "Embed", "Rotary", "Loss")
@@ -47,12 +47,14 @@ class Program:
         self._lowered = lowerer(self._device.target.dtypes).lower(partition)
         self._output_shapes = [dims.evaluator(value.shape or ()) for value in partition.outputs]
         self._lock = threading.Lock()
-        self._workspace: Workspace | None = None
+        self._workspace = Workspace(self._device)
         self._schedule()
         self._last_use = self._device.mark()
 
     def steps(self) -> Sequence[tuple[str, Sequence[Node]]]:
-        return [(name, kernel.nodes) for kernel, name in self._names.items()]
+        # A node is reported by the last step that lists it, and a loop may only be copying what another computed.
+        kernels = sorted(self._names, key=lambda kernel: not isinstance(kernel, Loop))
+        return [(self._names[kernel], kernel.nodes) for kernel in kernels]
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
         # A subgraph hands its results over on the host.
@@ -66,7 +68,7 @@ class Program:
                     self._schedule()
                     return self._run(inputs, sizes, times)
             except BaseException:
-                self._workspace = None  # It may hold a fault, or more memory than the device can spare.
+                self._workspace.clear()  # It may hold a fault, or more memory than the device can spare.
                 raise
             finally:
                 self._last_use = self._device.mark()
@@ -82,7 +84,7 @@ class Program:
         self._executable = Executable(steps, device.target, device.build)
         self._place_buffers(steps)
         self._bindings: dict[tuple[tuple[str, int], ...], Binding] = {}
-        self._workspace = None
+        self._workspace.clear()
 
     def _place_buffers(self, steps: Sequence[Step]) -> None:
         """Number the memory of a run: the fault report, the weights, the arena's slots, the inputs, the outputs."""
@@ -111,14 +113,13 @@ class Program:
         return self._bindings[key]
 
     def _run(self, inputs: list[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
-        device, binding = self._device, self._bind(sizes)
-        workspace = self._workspace = self._workspace or Workspace(device)
+        device, workspace, binding = self._device, self._workspace, self._bind(sizes)
         kinds = zip(binding.output_shapes, self._lowered.outputs, strict=True)
         outputs = [device.empty(shape, buffer.dtype) for shape, buffer in kinds]
         # A replay must copy the inputs and outputs, which pays only where there are more launches than copies.
         may_replay = device.can_capture and times is None and len(binding.calls) > len(inputs) + len(outputs) + 1
         if may_replay and workspace.is_repeated(binding):
-            self._replay(workspace, binding, inputs, outputs)
+            self._replay(binding, inputs, outputs)
         else:
             ends = [device.locate(tensor)[0] for tensor in (*inputs, *outputs)]
             memory = [workspace.fault, *self._weights, *workspace.blocks(binding.slot_bytes), *ends]
@@ -137,13 +138,14 @@ class Program:
         for number, function, groups, sizes in calls:
             function(groups, [memory[place] for place in places[number]], sizes)
 
-    def _replay(self, workspace: Workspace, binding: Binding, inputs: list[Any], outputs: list[Any]) -> None:
+    def _replay(self, binding: Binding, inputs: list[Any], outputs: list[Any]) -> None:
         """A recording has fixed addresses, so the inputs and outputs pass through blocks of the workspace."""
-        device, slots = self._device, len(binding.slot_bytes)
+        device, workspace, slots = self._device, self._workspace, len(binding.slot_bytes)
         blocks = workspace.blocks([*binding.slot_bytes, *(tensor.nbytes for tensor in (*inputs, *outputs))])
         for tensor, block in zip(inputs, blocks[slots:], strict=False):
             device.move(block, device.locate(tensor)[0], tensor.nbytes)
-        workspace.recording(binding, lambda: self._enqueue(binding.calls, [workspace.fault, *self._weights, *blocks]))()
+        memory = [workspace.fault, *self._weights, *blocks]
+        workspace.recording(binding, lambda: self._enqueue(binding.calls, memory))()
         for tensor, block in zip(outputs, blocks[slots + len(inputs) :], strict=True):
             device.move(device.locate(tensor)[0], block, tensor.nbytes)
 

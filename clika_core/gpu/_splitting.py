@@ -53,7 +53,7 @@ def unfused_attention(kernel: Attention) -> list[LoopKernel]:
 def with_fewer_parameters(kernel: LoopKernel) -> list[LoopKernel] | None:
     """Kernels that do the same and each read fewer buffers. None if there is no such split."""
     if not isinstance(kernel, Loop):
-        if all(store.value is accumulator(store.value.dtype) for store in kernel.stores):
+        if not kernel.takes_epilogue or all(store.value is accumulator(store.value.dtype) for store in kernel.stores):
             return unfused_attention(kernel) if isinstance(kernel, Attention) else None
         return without_epilogue(kernel)
     counts = {node: _leaves(node) for node in walk(kernel.expressions())}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import attrs
 
@@ -12,13 +13,21 @@ from clika_core.gpu._scalars import c_type, identity, operation
 from clika_core.gpu._source import Point, Source, each_point
 from clika_core.gpu._steps import Launch
 from clika_core.gpu._target import Target
-from clika_core.loops import Builder, Expr, Loop, Store, Strides, Tensor, View, dims
+from clika_core.loops import Builder, Expr, LoopKernel, Store, Strides, Tensor, View, dims
 from clika_core.loops._operators.registry import unless_number
 
 
 @attrs.define(eq=False, kw_only=True)
-class Scatter(Loop):
-    """Its one store lands `offset` elements past its target. With an `op`, it is combined with what is there."""
+class Sweep(LoopKernel):
+    """It has one store, and one thread walks the `ordered` axes."""
+
+    takes_epilogue: ClassVar[bool] = False
+    ordered: tuple[int, ...]
+
+
+@attrs.define(eq=False, kw_only=True)
+class Scatter(Sweep):
+    """Its store lands `offset` elements past its target. With an `op`, it is combined with what is there."""
 
     offset: Expr
     op: str | None
@@ -31,8 +40,8 @@ class Scatter(Loop):
 
 
 @attrs.define(eq=False, kw_only=True)
-class Scan(Loop):
-    """Stores the running total of its one store's value. If `exclusive`, each element's own term is left out."""
+class Scan(Sweep):
+    """Stores the running total of its store's value. If `exclusive`, each element's own term is left out."""
 
     op: str
     exclusive: bool
@@ -54,14 +63,13 @@ def scatter_nd(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, depth
 def _scatter(b: Builder, x: Tensor, chosen: Mapping[int, Tensor], updates: Tensor, op: str | None) -> Tensor:
     result = View.new(x.dtype, x.shape)
     b.write([result], [x])
-    # A leading axis that is always walked keeps the kernel from being taken for elementwise work and fused.
-    shape, strides = (1, *updates.shape), result.strides.plain()
+    shape, strides = updates.shape, result.strides.plain()
     offsets = [index * b.number(strides[axis]) for axis, index in chosen.items()]
-    target = result.through(Strides.of(shape, [0, *(0 if axis in chosen else s for axis, s in enumerate(strides))]))
+    target = result.through(Strides.of(shape, [0 if axis in chosen else s for axis, s in enumerate(strides)]))
     # Updates that are combined may name one place twice, so one thread applies all that could meet.
-    ordered = (0, *(axis + 1 for axis in chosen)) if op else (0,)
-    store, offset = Store(target, b.store(updates).broadcast(shape).expr), sum(offsets[1:], offsets[0]).broadcast(shape)
-    b.kernels.append(Scatter(shape=shape, stores=(store,), reduced=ordered, offset=offset.expr, op=op, nodes=(b.node,)))
+    ordered = tuple(chosen) if op else ()
+    store, offset = Store(target, b.store(updates).expr), sum(offsets[1:], offsets[0]).broadcast(shape)
+    b.kernels.append(Scatter(shape=shape, stores=(store,), ordered=ordered, offset=offset.expr, op=op, nodes=(b.node,)))
     return b.read(result, x.shape)
 
 
@@ -75,7 +83,7 @@ def running_total(b: Builder, x: Tensor, _: Tensor, *, axis: int, exclusive: boo
         Store(turned(result).expr.payload, turned(b.store(x)).expr),
         "add" if b.node.op_type == "CumSum" else "mul",
     )
-    b.kernels.append(Scan(shape=x.shape, stores=(store,), reduced=(axis,), op=op, exclusive=exclusive, nodes=(b.node,)))
+    b.kernels.append(Scan(shape=x.shape, stores=(store,), ordered=(axis,), op=op, exclusive=exclusive, nodes=(b.node,)))
     return result
 
 
@@ -101,12 +109,12 @@ def generate_scan(kernel: Scan, target: Target) -> Launch:
     return s.finish()
 
 
-def _each_start(s: Source, kernel: Loop) -> contextlib.AbstractContextManager[list[str]]:
-    return each_point(s, [1 if axis in kernel.reduced else extent for axis, extent in enumerate(kernel.shape)])
+def _each_start(s: Source, kernel: Sweep) -> contextlib.AbstractContextManager[list[str]]:
+    return each_point(s, [1 if axis in kernel.ordered else extent for axis, extent in enumerate(kernel.shape)])
 
 
 @contextlib.contextmanager
-def _in_order(s: Source, kernel: Loop, start: Sequence[str]) -> Iterator[list[str]]:
+def _in_order(s: Source, kernel: Sweep, start: Sequence[str]) -> Iterator[list[str]]:
     with contextlib.ExitStack() as loops:
-        walked = {axis: loops.enter_context(s.loop(s.size(kernel.shape[axis]))) for axis in kernel.reduced}
+        walked = {axis: loops.enter_context(s.loop(s.size(kernel.shape[axis]))) for axis in kernel.ordered}
         yield [walked.get(axis, coordinate) for axis, coordinate in enumerate(start)]

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import attrs
 
 from clika_core.gpu._lowerings import lowering
 from clika_core.gpu._source import Point, Source, each_point
 from clika_core.gpu._steps import Launch
 from clika_core.gpu._target import Target
-from clika_core.loops import Builder, Dim, Expr, Loop, Store, Tensor, View
+from clika_core.loops import Builder, Dim, Expr, LoopKernel, Store, Tensor, View
 from clika_core.loops._operators.registry import unless_number
 
 
 @attrs.define(eq=False, kw_only=True)
-class TopK(Loop):
-    """An element's stores go to the place along the reduced axis that it has when the row is sorted by `key`."""
+class TopK(LoopKernel):
+    """An element's stores go to the place along `axis` that it has when the row is sorted by `key`."""
 
+    takes_epilogue: ClassVar[bool] = False
+    axis: int
     key: Expr
     count: Dim
     largest: bool
@@ -32,7 +36,7 @@ def top_k(b: Builder, x: Tensor, _: Tensor, *, axis: int, largest: bool) -> list
         TopK(
             shape=x.shape,
             stores=stores,
-            reduced=(axis,),
+            axis=axis,
             nodes=(b.node,),
             key=x.expr,
             count=b.shape[axis],
@@ -43,7 +47,7 @@ def top_k(b: Builder, x: Tensor, _: Tensor, *, axis: int, largest: bool) -> list
 
 
 def generate_top_k(kernel: TopK, target: Target) -> Launch:
-    s, (axis,) = Source(target, "top_k"), kernel.reduced
+    s, axis = Source(target, "top_k"), kernel.axis
     length, count = s.size(kernel.shape[axis]), s.size(kernel.count)
     with each_point(s, kernel.shape) as at:
         point, rank = Point(s, at), s.let("0")

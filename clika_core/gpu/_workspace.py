@@ -21,11 +21,23 @@ class Workspace:
 
     def __init__(self, device: Accelerator) -> None:
         self._device = device
-        self.fault = device.reserve(FAULT_WORDS * FAULT.dtype.itemsize)
-        device.write(self.fault, np.zeros(FAULT_WORDS, FAULT.dtype))
+        self._fault: Memory | None = None
         self._blocks: dict[int, tuple[int, Memory]] = {}
         self._recordings: dict[Hashable, Callable[[], None]] = {}
         self._runs: Counter[Hashable] = Counter()
+
+    @property
+    def fault(self) -> Memory:
+        if self._fault is None:
+            memory = self._device.reserve(FAULT_WORDS * FAULT.dtype.itemsize)
+            self._device.write(memory, np.zeros(FAULT_WORDS, FAULT.dtype))
+            self._fault = memory
+        return self._fault
+
+    def clear(self) -> None:
+        self._recordings.clear()
+        self._blocks.clear()
+        self._fault = None
 
     def blocks(self, counts: Sequence[int]) -> list[Memory]:
         """One of at least each count of bytes."""

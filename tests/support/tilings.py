@@ -1,4 +1,4 @@
-"""A plugin that offers the OpenCL device again as "tiled" and "cramped", generating the code that GPUs would get."""
+"""A plugin that offers the OpenCL device again as "tiled", which generates the code that a GPU would get."""
 
 import attrs
 
@@ -6,35 +6,30 @@ import clika_opencl
 from clika_core import hookimpl
 from clika_core.backend import Backend
 
-_LIMITS = {
-    "tiled": {"threads": 256, "local_memory": 32 << 10, "compute_units": 8},
-    "cramped": {"threads": 16, "local_memory": 2 << 10, "parameter_bytes": 256, "has_float64": False},
-}
 
-
-def _devices(name):
+def _devices():
     (backend,) = clika_opencl.clika_backends()
     device = backend.devices()[0]
-    device.backend, device.auto_priority = name, -3
-    device.target = attrs.evolve(device.target, vector_width=0, **_LIMITS[name])
+    device.backend, device.auto_priority = "tiled", -3
+    device.target = attrs.evolve(device.target, vector_width=0, threads=256, local_memory=32 << 10, compute_units=8)
     return [device]
 
 
 @hookimpl
 def clika_backends():
-    return [Backend(name, lambda name=name: _devices(name)) for name in _LIMITS]
+    return [Backend("tiled", _devices)]
 
 
 @hookimpl
 def clika_partition_compilers(backend):
-    return clika_opencl.clika_partition_compilers("opencl") if backend in _LIMITS else []
+    return clika_opencl.clika_partition_compilers("opencl") if backend == "tiled" else []
 
 
 @hookimpl
 def clika_kernels(backend):
-    return clika_opencl.clika_kernels("opencl") if backend in _LIMITS else []
+    return clika_opencl.clika_kernels("opencl") if backend == "tiled" else []
 
 
 @hookimpl
 def clika_weight_packers(backend):
-    return clika_opencl.clika_weight_packers("opencl") if backend in _LIMITS else []
+    return clika_opencl.clika_weight_packers("opencl") if backend == "tiled" else []

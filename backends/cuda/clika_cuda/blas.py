@@ -17,6 +17,7 @@ from clika_cuda.layouts import Layout, layout_of
 
 #: What NVIDIA recommends for its newest GPUs. With its own workspace, a call allocates nothing while it is captured.
 WORKSPACE_BYTES = 32 << 20
+_WORKSPACE = Buffer(np.dtype(np.uint8), WORKSPACE_BYTES)
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _FAST = {"tf32": "COMPUTE_32F_FAST_TF32", "fp16": "COMPUTE_32F_FAST_16F", "bf16": "COMPUTE_32F_FAST_16BF"}
 
@@ -44,7 +45,7 @@ class Blas:
         factors = np.array([1, 0], product.dtype)
         return LibraryCall(
             name="cublas",
-            buffers=[a.buffer, b.buffer, product.buffer, Buffer(np.dtype(np.uint8), WORKSPACE_BYTES)],
+            buffers=[a.buffer, b.buffer, product.buffer, _WORKSPACE],
             sizes=sizes,
             groups=dims.product(product.shape),
             function=functools.partial(self._multiply, layout, a.dtype, factors, self._cublas.ComputeType[compute]),

@@ -33,6 +33,8 @@ class _Activation:
 
     outer: Any
     inner: Any
+    has_adopted: bool = False
+    #: Tensors of other libraries, whose allocators know nothing of the work that is queued on them.
     borrowed: list[Any] = attrs.Factory(list)
 
 
@@ -70,10 +72,10 @@ class CudaDevice(Accelerator):
         return Stream(self, cuda.Stream.from_external(foreign))
 
     def owns_stream(self, native: Any) -> bool:
-        """A stream that does not know its device is taken to be on the current one, or on any that wraps it."""
-        if hasattr(native, "cuda_stream"):
-            return native.device.index == self.index
-        return hasattr(native, "__cuda_stream__") and getattr(native, "device_id", -1) in (-1, self.index)
+        """A stream that does not know its device is taken to be on whichever is asked."""
+        is_stream = hasattr(native, "__cuda_stream__") or hasattr(native, "cuda_stream")
+        index = getattr(getattr(native, "device", None), "index", getattr(native, "device_id", -1))
+        return is_stream and index in (-1, self.index)
 
     @contextlib.contextmanager
     def activate(self, stream: Stream | None) -> Iterator[None]:
@@ -85,7 +87,7 @@ class CudaDevice(Accelerator):
                     yield
             finally:
                 self._local.activation = enclosing
-                if now.borrowed:
+                if now.borrowed or (now.has_adopted and now.inner != outer):
                     done = now.inner.record(cuda.Event(disable_timing=True))
                     outer.wait_event(done)
                     self._keep_until(done, now.borrowed)
@@ -93,6 +95,7 @@ class CudaDevice(Accelerator):
     def synchronize(self, stream: Stream | None = None) -> None:
         with self._selected():
             (cuda.get_current_stream() if stream is None else stream.native).synchronize()
+            self._release_finished()
 
     def adopt(self, tensor: Any) -> Any | None:
         with self._selected():
@@ -102,7 +105,9 @@ class CudaDevice(Accelerator):
             if now := getattr(self._local, "activation", None):
                 if now.inner != now.outer:
                     self.follow(now.outer.record(cuda.Event(disable_timing=True)))
-                now.borrowed.append(adopted)
+                now.has_adopted = True
+                if adopted is not tensor:
+                    now.borrowed.append(adopted)
             return adopted
 
     def upload(self, array: Array) -> Any:
@@ -202,10 +207,13 @@ class CudaDevice(Accelerator):
             raise invalid(f"a {type(tensor).__name__} cannot be used on {self}: {error}") from error
 
     def _keep_until(self, event: Any, memory: object) -> None:
+        self._release_finished()
+        self._in_flight.append((event, memory))
+
+    def _release_finished(self) -> None:
         with self._lock:
             while self._in_flight and self._in_flight[0][0].done:
                 self._in_flight.popleft()
-            self._in_flight.append((event, memory))
 
     @contextlib.contextmanager
     def _selected(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Scatters and running totals, whose results have the shape of their data."""
 
 from clika_core._shapes.assumptions import Undecided
-from clika_core._shapes.context import Context, Fact, Inferred, axis_of, check, common_type, result, rule
+from clika_core._shapes.context import Context, Fact, Inferred, axis_of, check, common_type, only_integers, result, rule
 
 _COMBINATIONS = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
@@ -45,3 +45,21 @@ def running_total(c: Context, x: Fact, axis: Fact, *, exclusive: int = 0, revers
         return result(x.dtype, x.shape)
     along = axis_of(c.fix(c.scalar(axis)), x.rank)
     return result(x.dtype, x.shape, axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@rule("TensorScatter")
+def tensor_scatter(
+    c: Context, cache: Fact, update: Fact, starts: Fact | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Inferred:
+    if c.sound:
+        return result(cache.dtype, cache.shape)
+    only_integers(starts)
+    axis = axis_of(axis, cache.rank)
+    if axis == 0 or mode not in ("linear", "circular") or update.rank != cache.rank:
+        raise Undecided
+    tokens = update.shape[axis]
+    if not (c.try_at_most(1, tokens) and c.try_at_most(tokens, cache.shape[axis])):
+        raise Undecided
+    c.require_shape(update, (*cache.shape[:axis], tokens, *cache.shape[axis + 1 :]))
+    c.require_shape(starts, cache.shape[:1])
+    return result(common_type(cache, update), cache.shape, axis=axis, circular=mode == "circular")

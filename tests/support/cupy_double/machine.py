@@ -161,8 +161,10 @@ class Queue:
     def run_until(self, count):
         with lock:
             while self.finished < count:
-                self.finished += 1
-                self.pending.popleft()()
+                try:
+                    self.pending.popleft()()
+                finally:
+                    self.finished += 1
 
 
 class Event:

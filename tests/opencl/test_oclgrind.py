@@ -1,0 +1,54 @@
+"""A sample of each kernel family under Oclgrind, which sees the races and bad accesses that PoCL hides.
+
+Oclgrind reads its settings as it loads and only prints what it finds, so this file runs itself as a script.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import attrs
+import numpy as np
+import pytest
+from support.accelerators import check
+from support.gpu_cases import SAMPLES
+
+import clika_core as clika
+
+pytestmark = pytest.mark.slow
+TILINGS = {"gpu": {}, "small": {"threads": 32, "local_memory": 6 << 10}, "cpu": {"vector_width": 4}}
+
+
+def _reports(task):
+    environment = os.environ | {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_CHECK_API": "1"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
+    done = subprocess.run([sys.executable, __file__, task], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize("tiling", TILINGS)
+def test_no_kernel_races_or_strays(tiling):
+    assert _reports(tiling) == ""
+
+
+def test_a_race_would_be_reported():
+    assert "data race" in _reports("race")
+
+
+def _main(task):
+    found = [device for device in clika.devices() if "Oclgrind" in device.description]
+    assert found, "Oclgrind is missing: pip install 'pyopencl[oclgrind]'"
+    device = found[0]
+    if task == "race":
+        text = device.target.prelude(wide=False) + "KERNEL(4) race(GLOBAL int* p, i64 unused) { *p = THREAD; }"
+        device.build(text, {"race": 4})[0](1, [device.reserve(4)], np.zeros(1, np.int64))
+        return device.synchronize()
+    device.target = attrs.evolve(device.target, **TILINGS[task])
+    for case in SAMPLES:
+        check(case, device, dynamic=True, sizes=2)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])
