@@ -52,11 +52,16 @@ class Report:
 
     def to_operator_table(self) -> str:
         """A Markdown page: the counts, the gaps and each operator's cases."""
-        device, fallback = self.settings.device, "on" if self.settings.cpu_fallback else "off"
+        settings = self.settings
+        flags = {
+            "--fallback": settings.cpu_fallback,
+            "--no-jit": not settings.jit,
+            "--no-optimize": not settings.optimize,
+        }
+        command = " ".join(["clika conformance --device", settings.device, *filter(flags.get, flags), "--table FILE"])
         sections = [
-            f"# Operators on {device}",
-            f"Written by `clika conformance --device {device} --table FILE`, with the cases of onnx {onnx.__version__} "
-            f"and CPU fallback {fallback}.",
+            f"# Operators on {settings.device}",
+            f"Written by `{command}`, with the cases of onnx {onnx.__version__}.",
             _markdown(self._summary()),
             "## Cases that do not pass",
             _markdown(self._gap_rows()),

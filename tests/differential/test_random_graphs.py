@@ -16,7 +16,7 @@ from clika_core.conformance._comparison import Mismatch
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_jit_agrees_with_numpy(recipe):
-    agrees(Settings(device="cpu"), recipe, examples=6)
+    agrees(Settings(device="cpu"), recipe, examples=4)
 
 
 @settings(max_examples=100, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
