@@ -13,6 +13,8 @@ from clika_core._plugins.kernels import WeightPacker
 from clika_core._plugins.placement import Device
 from clika_core._types import Array
 
+PIECE_BYTES = 8 << 20
+
 
 class WeightStore:
     """What it hands out never points into the model's file, so that the file may change under a running graph."""
@@ -39,7 +41,7 @@ class WeightStore:
         if not self._device.is_host:
             return self._device.upload(array)
         if is_file_backed(array) or not (array.flags.c_contiguous and array.flags.aligned):
-            array = np.array(array, order="C")
+            array = _copied_in_pieces(array)
         array = array.view()
         array.flags.writeable = False
         return array
@@ -52,3 +54,14 @@ class WeightStore:
             self._made[key] = array, make()
             drop_pages(array)
         return self._made[key][1]
+
+
+def _copied_in_pieces(array: Array) -> Array:
+    """So that a large table is never in memory twice."""
+    copy = np.empty(array.shape, array.dtype)
+    source, target = np.atleast_1d(array, copy)
+    rows = max(len(source) * PIECE_BYTES // max(array.nbytes, 1), 1)
+    for start in range(0, len(source), rows):
+        target[start : start + rows] = source[start : start + rows]
+        drop_pages(source[start : start + rows])
+    return copy

@@ -112,8 +112,10 @@ class _Lowering:
                 b.write([self._outputs[value]], [stored])
             kept = b.read(self._outputs[value], x.shape) if stored is x and not x.expr.view else stored
             return attrs.evolve(kept, quantized=x.quantized)
-        if value not in self._inlining.shared or x.quantized is not None or x.expr.op in ("const", "index"):
+        if value not in self._inlining.shared or x.expr.op in ("const", "index"):
             return b.shallow(x)
+        if x.quantized is not None:  # Its integers take a quarter of the memory, and some users want just those.
+            return attrs.evolve(x.quantized, integers=b.store(x.quantized.integers)).real().cast(x.dtype)
         # Any other view is either in its place already, or another value's memory.
         is_fresh = x.expr.view is None or b.node in self._inlining.accumulating
         if is_fresh and (place := self._place_in_concatenation(value, x)):

@@ -20,7 +20,7 @@ from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Outcome, Step
 from clika_cpu.jit.runtime import linking
 from clika_cpu.jit.runtime.memory import POOLED_BYTES, memory_of
 from clika_cpu.jit.runtime.scheduler import MAX_ARGUMENTS, Header
-from clika_cpu.jit.runtime.workers import MAX_THREADS, workers
+from clika_cpu.jit.runtime.workers import usable_threads, workers
 from clika_cpu.jit.target import Target
 
 RESERVED_BYTES = 8 * Header.WORDS + SCRATCH_BYTES
@@ -77,7 +77,7 @@ class NativeProgram:
         """`external` has the buffers of the partition's inputs, then those of its outputs."""
         self._memory, self._workers = memory_of(partition.weights), workers()
         self._walk = self._workers.walk
-        self._threads = min(partition.options.threads or 1, MAX_THREADS)
+        self._threads = usable_threads(partition.options.threads or 1)
         self._limit = partition.options.memory_limit
         self._outputs = [(len(value.shape or ()), value.dtype) for value in partition.outputs]
         self._steps = [(entry.steps[0].name, entry.nodes) for entry in entries]

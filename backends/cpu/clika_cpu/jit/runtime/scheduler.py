@@ -16,6 +16,7 @@ from clika_cpu.jit.target import Target
 SPACING = 16
 SEAT_WORDS = 3 * SPACING
 MAX_ARGUMENTS = 2048
+PATIENT_SPINS = 4096
 SPIN_NANOSECONDS = 1_000_000
 #: After this long the walk returns to Python, which may have a signal to handle.
 SLICE_NANOSECONDS = 50_000_000
@@ -215,8 +216,8 @@ def _seat(pool: Pointer, index: Index) -> Pointer:
 
 
 def _relax(f: Function, spins: Value) -> None:
-    """After a few microseconds, let whoever is waited for have this core."""
-    for is_long in f.cases((spins % 256).equals(255)):
+    """After a while, let whoever is waited for have this core. A busy neighbour would keep it, so not at once."""
+    for is_long in f.cases((spins > PATIENT_SPINS) & (spins % 64).equals(0)):
         if is_long:
             _c_call(f, "sched_yield")
         elif f.target.is_x86:

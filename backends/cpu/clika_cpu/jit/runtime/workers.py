@@ -28,6 +28,12 @@ def _allocate_for_ever(size: int) -> int:
     return address
 
 
+def usable_threads(wanted: int) -> int:
+    """More threads than processors could only wait for each other."""
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(wanted, processors, MAX_THREADS)
+
+
 class Workers:
     def __init__(self) -> None:
         target = Target.host()

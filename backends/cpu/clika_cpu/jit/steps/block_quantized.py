@@ -62,7 +62,7 @@ class BlockQuantizedMatMul(LoopKernel):
         return 2 * dims.product(self.shape) * self.a.shape[1]
 
     def operands(self) -> list[View]:
-        return [self.a]
+        return [self.a, View.of(self.words), View.of(self.scales)]
 
     def step(self, weights: Weights, target: Target, threads: int) -> Step:
         vectors = next(iter(FLOATS.heights(target)))
