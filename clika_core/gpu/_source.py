@@ -149,14 +149,17 @@ class Point:
             return " + ".join(f"(i64){digit} * {self._wide(stride)}" for digit, stride in terms)
         if node.op == "cast":
             return _scalars.cast(args[0], node.args[0].dtype, node.dtype)
-        return self._checked(*args) if node.op == "checked" else _scalars.operation(node.op, node.dtype, args)
+        if node.op == "checked":
+            return self._checked(*args, from_end=node.payload)
+        return _scalars.operation(node.op, node.dtype, args)
 
     def _wide(self, dim: Dim) -> str:
         return self._source.argument(dim) if isinstance(dim, Sym) else _scalars.literal(dim, FAULT.dtype)
 
-    def _checked(self, index: str, size: str) -> str:
+    def _checked(self, index: str, size: str, *, from_end: bool) -> str:
         s = self._source
-        fault, position = s.pointer(FAULT, written=True), s.let(f"{index} < 0 ? {index} + {size} : {index}", "i64")
+        fault = s.pointer(FAULT, written=True)
+        position = s.let(f"{index} < 0 ? {index} + {size} : {index}" if from_end else index, "i64")
         with s.block(f"if ((u64){position} >= (u64){size})"):
             s.line(f"if (!{fault}[0]) {{ {fault}[0] = sizes.at[0]; {fault}[1] = {index}; {fault}[2] = {size}; }}")
             s.line(f"{position} = 0;")

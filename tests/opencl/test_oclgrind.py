@@ -6,7 +6,6 @@ Oclgrind reads its settings as it loads and only prints what it finds, so this f
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import attrs
 import numpy as np
@@ -22,7 +21,7 @@ TILINGS = {"gpu": {}, "small": {"threads": 32, "local_memory": 6 << 10}, "cpu": 
 
 def _reports(task):
     environment = os.environ | {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_CHECK_API": "1"}
-    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run([sys.executable, __file__, task], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stderr
