@@ -42,7 +42,8 @@ def of_constants(node: Node) -> Sequence[Any] | None:
         if node.resolved is None:
             return None
         counts = [dims.product(value.shape or ()) for value in node.outputs if value is not None]
-        is_view = node.operator in _VIEWS and node.inputs[0] and node.inputs[0].constant.flags.c_contiguous  # type: ignore[union-attr]
+        data = inputs[0].constant if inputs else None
+        is_view = node.operator in _VIEWS and data is not None and data.flags.c_contiguous
         if not is_view and not all(isinstance(count, int) and count <= MAX_ELEMENTS for count in counts):
             return None
     return evaluate_node(node, [value and value.constant for value in node.inputs])

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Hashable
+from typing import Protocol, TypeVar
 
 from clika_core._nodes import Node, Value
 from clika_core._planning.tracing import Trace, sizes_in
 from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim, Sym
+
+
+class Ranked(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+
+Work = TypeVar("Work", bound=Ranked)
 
 
 def dependencies(trace: Trace) -> dict[Node, set[Node]]:
@@ -42,12 +51,12 @@ def dependencies(trace: Trace) -> dict[Node, set[Node]]:
     return {node: before for node, before in needs.items() if node in live}
 
 
-def schedule(needs: dict[Node, set[Node]], group_of: Callable[[Node], Hashable]) -> list[Node]:
+def schedule(needs: dict[Work, set[Work]], group_of: Callable[[Work], Hashable]) -> list[Work]:
     """The highest rank first, then graph order. If nothing is ranked, a group goes on for as long as it can."""
     nodes = list(needs)
     is_ranked = any(node.rank for node in nodes)
     waiting = {node: len(before) for node, before in needs.items()}
-    users: dict[Node, list[int]] = {node: [] for node in nodes}
+    users: dict[Work, list[int]] = {node: [] for node in nodes}
     ready: dict[Hashable, list[tuple[int, int]]] = {}
 
     def release(position: int) -> None:
@@ -58,7 +67,7 @@ def schedule(needs: dict[Node, set[Node]], group_of: Callable[[Node], Hashable])
             users[before].append(position)
         if not needs[node]:
             release(position)
-    order: list[Node] = []
+    order: list[Work] = []
     current: Hashable = None
     while len(order) < len(nodes):
         candidates = ((queue[0][0], group != current, queue[0][1]) for group, queue in ready.items() if queue)

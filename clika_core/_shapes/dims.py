@@ -193,6 +193,13 @@ def nominal(dim: Dim, size: int = 128) -> int:
     return value
 
 
+def static(dim: Dim) -> int:
+    """A dimension that the caller knows to be a number, such as one of a weight."""
+    if isinstance(dim, Sym):
+        raise TypeError(f"{dim} is known only at run time")
+    return dim
+
+
 def evaluator(dims: Iterable[Dim]) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
     """Compile `dims` to one function from the symbols' values to theirs."""
     code = compile("(" + "".join(f"{dim}," for dim in dims) + ")", "<dimensions>", "eval")

@@ -20,6 +20,7 @@ from clika_core.loops._views import Strides, View
 # Past these, an expression is stored: they bound recursion, register pressure and the size of one kernel.
 MAX_DEPTH = 60
 MAX_OPERATIONS = 300
+MAX_INSPECTED = 1 << 16
 # A gather reads through an expression of up to this many operations, instead of having it stored.
 MAX_GATHERED_OPERATIONS = 16
 
@@ -61,8 +62,10 @@ class Builder:
         return self.index([shape[axis]], [step], start).along(axis, len(shape))
 
     def constant(self, array: Array) -> Tensor:
-        if array.size == 1:
-            return Tensor(self, array.shape, const(array.reshape(()), array.dtype))
+        """One that repeats a single number, as zero points and empty masks do, needs no memory."""
+        first = array.flat[:1]
+        if 0 < array.size <= MAX_INSPECTED and array.tobytes() == first.tobytes() * array.size:
+            return Tensor(self, array.shape, const(first[0], array.dtype))
         return self.read(View.of(array), array.shape)
 
     def read(self, view: View, shape: Sequence[Dim]) -> Tensor:

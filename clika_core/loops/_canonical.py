@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -58,7 +59,7 @@ def _split(loop: Loop, axis: int) -> Loop:
         reduced += range(axis, axis + len(extents)) if axis in loop.reduced else ()
         shape = (*loop.shape[:axis], *extents, *loop.shape[axis + 1 :])
         with contextlib.suppress(NotAView):
-            loop = _changed(loop, lambda strides: strides.split(axis, extents), shape, reduced)  # noqa: B023
+            loop = _changed(loop, operator.methodcaller("split", axis, extents), shape, reduced)
             for part in reversed(range(axis, axis + len(extents))):
                 loop = _split(loop, part)
             break

@@ -63,16 +63,16 @@ def accumulator(dtype: np.dtype) -> Expr:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every distinct expression, each after its arguments."""
     seen: dict[Expr, None] = {}
-
-    def visit(node: Expr) -> None:
-        if node not in seen:
-            for arg in node.args:
-                visit(arg)
-            seen[node] = None
-
     for root in roots:
-        visit(root)
+        _visit(root, seen)
     return list(seen)
+
+
+def _visit(node: Expr, seen: dict[Expr, None]) -> None:
+    if node not in seen:
+        for arg in node.args:
+            _visit(arg, seen)
+        seen[node] = None
 
 
 def rewrite(root: Expr, replace: Callable[[Expr], Expr]) -> Expr:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from clika_core._nodes import Node, Value
 from clika_core._plugins.partitions import Partition
 from clika_core._shapes import dims
-from clika_core._shapes.dims import Dim
+from clika_core._shapes.dims import Dim, Shape
 
 MAX_SELECTED_PARTS = 4
 
@@ -88,9 +88,8 @@ class Inlining:
         return len(shapes) == 1 and is_short and is_inlined and only_maps
 
     def _add_concatenation(self, node: Node) -> None:
-        assert node.resolved is not None
         self.concatenations.add(node)
-        axis = node.resolved["axis"]
+        axis = axis_of(node)
         start: Dim = 0
         # The pieces of each value that lie here in their original order, and where that value would begin.
         covered: dict[tuple[Value, Dim], Dim] = {}
@@ -102,7 +101,7 @@ class Inlining:
                 key = whole, start - begin
                 if covered.get(key, 0) == begin:
                     covered[key] = begin + part.shape[axis]
-                    if covered[key] == whole.shape[axis]:  # type: ignore[index]
+                    if covered[key] == shape_of(whole)[axis]:
                         self.parts[whole] = node, start - begin
             start = start + part.shape[axis]
 
@@ -113,10 +112,22 @@ class Inlining:
         if not node or not whole or node.resolved is None:
             return None
         if node.operator == "Split" and node.resolved["axis"] == axis and all(node.outputs):
-            return whole, sum(before.shape[axis] for before in node.outputs[: node.outputs.index(part)])  # type: ignore[index,union-attr]
+            earlier = filter(None, node.outputs[: node.outputs.index(part)])
+            return whole, sum([shape_of(piece)[axis] for piece in earlier])
         if node.operator == "Slice" and [(a, step) for a, _, step in node.resolved["cuts"]] == [(axis, 1)]:
             return whole, node.resolved["cuts"][0][1]
         return None
+
+
+def shape_of(value: Value) -> Shape:
+    """Inside a partition, every shape is known."""
+    assert value.shape is not None
+    return value.shape
+
+
+def axis_of(concatenation: Node) -> int:
+    assert concatenation.resolved is not None
+    return concatenation.resolved["axis"]
 
 
 def _count(value: Value) -> int:

@@ -15,7 +15,7 @@ from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim, Shape
 from clika_core.loops import _fusion, _operators
 from clika_core.loops._builder import Builder
-from clika_core.loops._inlining import Inlining
+from clika_core.loops._inlining import Inlining, axis_of, shape_of
 from clika_core.loops._kernels import LoopKernel
 from clika_core.loops._tensor import Tensor, equal, is_half, where
 from clika_core.loops._views import Buffer, View
@@ -66,21 +66,26 @@ class _Lowering:
     def run(self) -> Lowered:
         inputs = [_new_view(value) for value in self._partition.inputs]
         for value, view in zip(self._partition.inputs, inputs, strict=True):
-            self._tensors[value] = self._builder.read(view, _shape(value))
+            self._tensors[value] = self._builder.read(view, shape_of(value))
         for node in self._partition.nodes:
             self._builder.node = node
-            for value, x in zip(node.outputs, self._lower(node), strict=False):
-                if value is not None:
-                    tensor = x.cast(value.dtype).broadcast(_shape(value))
-                    self._tensors[value] = self._settle(value, attrs.evolve(tensor, nodes=(*tensor.nodes, node)))
+            for result, x in zip(node.outputs, self._lower(node), strict=False):
+                if result is not None:
+                    self._tensors[result] = self._settle(result, self._owing(x.cast(result.dtype), node, result))
         outputs = [view.buffer for view in self._outputs.values()]
         return Lowered(_fusion.fuse(self._builder.kernels, set(outputs)), [view.buffer for view in inputs], outputs)
 
+    def _owing(self, x: Tensor, node: Node, value: Value) -> Tensor:
+        """The result, marked as waiting for the node's work unless a kernel has already done it all."""
+        x, kernels = x.broadcast(shape_of(value)), self._builder.kernels
+        is_done = x.expr.view is not None and kernels and node in kernels[-1].nodes
+        return x if is_done else attrs.evolve(x, nodes=(*x.nodes, node))
+
     def _lower(self, node: Node) -> Sequence[Tensor]:
         b, entry = self._builder, self._table[node.operator]
-        if all(value is None or 0 in _shape(value) for value in node.outputs):
+        if all(value is None or 0 in shape_of(value) for value in node.outputs):
             return [b.number(0) for _ in node.outputs]
-        inputs = [value and self._tensor(value) for value in node.inputs]
+        inputs = [None if value is None else self._tensor(value) for value in node.inputs]
         if node in self._inlining.concatenations:
             return [self._concatenate(node, [x for x in inputs if x is not None])]
         if entry.family != "view":
@@ -101,7 +106,7 @@ class _Lowering:
         x = b.number(elements[0]).broadcast([len(elements)])
         for position, element in enumerate(elements[1:], 1):
             x = where(equal(b.positions(x.shape, 0), position), b.number(element), x)
-        return x.reshape(_shape(value)).cast(value.dtype)
+        return x.reshape(shape_of(value)).cast(value.dtype)
 
     def _settle(self, value: Value, x: Tensor) -> Tensor:
         """Store the value if it is an output, is used in several places, or has grown too large."""
@@ -135,14 +140,14 @@ class _Lowering:
 
     def _part(self, node: Node, order: Sequence[int], start: Dim, shape: Shape) -> View:
         """Where a part of a Concat lies. The first one to ask chooses the layout."""
-        whole, axis = node.outputs[0], node.resolved["axis"]  # type: ignore[index]
+        whole, axis = node.outputs[0], axis_of(node)
         assert whole is not None and whole.dtype is not None
         if node not in self._joined:
-            self._joined[node] = self._outputs.get(whole) or View.new(whole.dtype, _shape(whole), order)
+            self._joined[node] = self._outputs.get(whole) or View.new(whole.dtype, shape_of(whole), order)
         return self._joined[node].through(self._joined[node].strides.cut(axis, start, shape[axis]))
 
     def _concatenate(self, node: Node, parts: Sequence[Tensor]) -> Tensor:
-        b, axis = self._builder, node.resolved["axis"]  # type: ignore[index]
+        b, axis = self._builder, axis_of(node)
         order = b.natural_order(max(parts, key=lambda x: dims.nominal(dims.product(x.shape))))
         start: Dim = 0
         for x in parts:
@@ -153,11 +158,6 @@ class _Lowering:
         return b.read(self._joined[node], b.shape)
 
 
-def _shape(value: Value) -> Shape:
-    assert value.shape is not None
-    return value.shape
-
-
 def _new_view(value: Value) -> View:
     assert value.dtype is not None
-    return View.new(value.dtype, _shape(value))
+    return View.new(value.dtype, shape_of(value))

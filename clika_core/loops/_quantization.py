@@ -58,7 +58,7 @@ def centred_convolution(
     filter_sums = (_sums(w, range(1, w.rank)) - w_zero * dims.product(w.shape[1:])).along(1, x.rank)
     correction = x_zero * filter_sums
     if not _is_zero(w_zero):
-        ones = b.constant(np.ones((group, *w.shape[1:]), np.int8))  # type: ignore[arg-type]
+        ones = b.constant(np.ones((group, *map(dims.static, w.shape[1:])), np.int8))
         counts = [1, w.shape[0] // group, *[1] * len(sizes)]
         window_sums = convolve(x, ones, windows, group, sizes, padding).repeat(counts, each=True)
         correction = correction + w_zero.along(1, x.rank) * window_sums
@@ -71,7 +71,7 @@ def _unsigned(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
 
 def _signed(w: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
     if w.dtype == np.int8:
-        return w, zero.cast(np.int32)
+        return w, _shifted(zero, 0)
     array = w.constant()
     flipped = (w ^ 128).cast(np.int8) if array is None else w.builder.constant((array ^ 128).view(np.int8))
     return flipped, _shifted(zero, -128)

@@ -86,7 +86,7 @@ class Tensor:
         """The elements if they are a weight or a number; a half-precision weight comes as it is stored."""
         node = self.expr
         if node.op == "const" and not any(isinstance(dim, Sym) for dim in self.shape):
-            return np.broadcast_to(np.array(node.payload, node.dtype), self.shape)  # type: ignore[arg-type]
+            return np.broadcast_to(np.array(node.payload, node.dtype), [*map(dims.static, self.shape)])
         view = self.unwidened().expr.view
         return None if view is None else view.array()
 

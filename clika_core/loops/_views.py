@@ -177,6 +177,9 @@ class View:
         factors = [factor for axis in self.strides.axes for factor in axis]
         if flat is None or not all(isinstance(n, int) for n in (offset, *(n for f in factors for n in f))):
             return None
-        extents, strides = [f.extent for f in factors], [f.stride * flat.itemsize for f in factors]
-        array: Array = np.ndarray(extents, flat.dtype, flat.view(np.uint8), offset * flat.itemsize, strides)  # type: ignore[arg-type]
-        return array.reshape(self.shape)  # type: ignore[arg-type]
+        extents = [dims.static(factor.extent) for factor in factors]
+        strides = [dims.static(factor.stride) * flat.itemsize for factor in factors]
+        array: Array = np.ndarray(
+            extents, flat.dtype, flat.view(np.uint8), dims.static(offset) * flat.itemsize, strides
+        )
+        return array.reshape([*map(dims.static, self.shape)])

@@ -7,7 +7,7 @@ import attrs
 
 from clika_core._shapes import dims
 from clika_core._shapes.assumptions import Undecided
-from clika_core._shapes.context import Context, Fact, Inferred, check, common_type, result, rule
+from clika_core._shapes.context import Context, Fact, Inferred, check, common_type, only_floats, result, rule
 from clika_core._shapes.dims import Dim, Shape
 from clika_core._shapes.windows import Window
 
@@ -129,6 +129,31 @@ def conv_transpose(
             raise Undecided
     shape = (x.shape[0], filters * group, *sizes)
     return result(common_type(x, w, bias), shape, windows=tuple(windows), group=group)
+
+
+@rule("CausalConvWithState")
+def causal_conv_with_state(
+    c: Context,
+    x: Fact,
+    w: Fact,
+    bias: Fact | None = None,
+    state: Fact | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> Inferred:
+    only_floats(x, w, bias, state)
+    if x.rank != 3 or w.rank != 3 or activation not in ("none", "silu", "swish") or not 0 < dilation <= LARGEST_STEP:
+        raise Undecided
+    channels, window = c.fix(x.shape[1]), Window(c.fix(w.shape[2]), dilation=dilation)
+    if 0 in (channels, window.size) or not (c.sound or c.try_at_most(1, x.shape[2])):
+        raise Undecided
+    kept = (x.shape[0], channels, window.span - 1)
+    c.require_shape(w, (channels, 1, window.size))
+    c.require_shape(bias, [channels])
+    c.require_shape(state, kept)
+    resolved = {"window": window, "channels": channels, "gated": activation != "none"}
+    return Inferred([(x.dtype, x.shape), (x.dtype, kept)], resolved)
 
 
 def pooled(c: Context, x: Fact, kernel: Sequence[int], **geometry: Any) -> tuple[tuple[Window, ...], Shape]:

@@ -55,6 +55,12 @@ def prelu(c: Context, x: Fact, slope: Fact) -> Inferred:
     return result(common_type(x, slope), x.shape)
 
 
+@rule("GeGLU", "SwiGLU")
+def gated(c: Context, gate: Fact, value: Fact, **attributes: Any) -> Inferred:
+    c.require_shape(value, gate.shape)
+    return result(common_type(gate, value), gate.shape, **attributes)
+
+
 @rule("Cast")
 def cast(c: Context, x: Fact, *, to: int, **rounding: Any) -> Inferred:
     return result(element_type(to), x.shape, dtype=element_type(to), **rounding)

@@ -11,6 +11,7 @@ from clika_core._shapes.context import Context, Fact, Inferred, check, only_abse
 from clika_core._shapes.dims import Shape
 from clika_core._shapes.rules.fused import matmul_integer_to_float
 from clika_core._shapes.rules.matrices import product_shape
+from clika_core._shapes.rules.qlinear import dequantized
 
 MASKED_SCORE = -10000.0
 FLOAT32, INT32 = np.dtype(np.float32), np.dtype(np.int32)
@@ -192,3 +193,18 @@ def embed_layer_normalization(
         c.require_at_most(ids.shape[1], positions.shape[0], "there are more tokens than position embeddings")
     embedded = (words.dtype, (*ids.shape, words.shape[1]))
     return Inferred([embedded, (INT32, ids.shape[:1]), embedded], {"epsilon": epsilon})
+
+
+@rule("QEmbedLayerNormalization", domain="com.microsoft")
+def quantized_embed_layer_normalization(
+    c: Context, ids: Fact, segment_ids: Fact | None, *inputs: Any, epsilon: float = 1e-12
+) -> Inferred:
+    """`inputs` has the three tables, gamma and beta; the mask; then the scales and the zero points of those five."""
+    if len(inputs) != 16:
+        raise Undecided
+    reals: list[Any] = [
+        x and dequantized(c, x, scale, zero)
+        for x, scale, zero in zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
+    ]
+    inferred = embed_layer_normalization(c, ids, segment_ids, *reals, *inputs[5:6], epsilon=epsilon)
+    return attrs.evolve(inferred, outputs=inferred.outputs[:2])

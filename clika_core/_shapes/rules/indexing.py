@@ -70,6 +70,14 @@ def one_hot(c: Context, indices: Fact, depth: Fact, values: Fact, *, axis: int =
     return result(values.dtype, (*indices.shape[:axis], c.size(classes, "the depth"), *indices.shape[axis:]), axis=axis)
 
 
+@rule("ReverseSequence")
+def reverse_sequence(c: Context, x: Fact, lengths: Fact, *, batch_axis: int = 1, time_axis: int = 0) -> Inferred:
+    if x.rank < 2 or {batch_axis, time_axis} != {0, 1} or lengths.dtype.kind != "i":
+        raise Undecided
+    c.require_shape(lengths, [x.shape[batch_axis]])
+    return result(x.dtype, x.shape, time_axis=time_axis)
+
+
 @rule("TopK")
 def top_k(c: Context, x: Fact, k: Fact, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Inferred:
     axis, count = axis_of(axis, x.rank), c.size(c.scalar(k), "K")

@@ -27,7 +27,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Inferred:
-    check(a.rank == b.rank == 2, f"A and B must have rank 2, found {a.rank} and {b.rank}")
-    shape = product_shape(c, a.shape[:: -1 if transA else 1], b.shape[:: -1 if transB else 1])
+    check(b.rank == 2, f"B must have rank 2, found rank {b.rank}")
+    left = (*a.shape[:-2], *reversed(a.shape[-2:])) if transA else a.shape
+    shape = product_shape(c, left, b.shape[:: -1 if transB else 1])
     c.broadcast_to(bias, shape)
-    return result(common_type(a, b, bias), shape, alpha=alpha, beta=beta, transposed=(bool(transA), bool(transB)))
+    transposed = bool(transA) and a.rank > 1, bool(transB)
+    return result(common_type(a, b, bias), shape, alpha=alpha, beta=beta, transposed=transposed)

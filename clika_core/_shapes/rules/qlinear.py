@@ -25,15 +25,17 @@ def _through_floats(
     scale, zero, *_ = *inputs[3 * arity :], None
     dtype = (zero or inputs[0]).dtype
     _check_parameters(c, dtype, scale, zero)
-    reals = []
-    for first in range(0, 3 * arity, 3):
-        x, x_scale, x_zero = inputs[first : first + 3]
-        if x is None:
-            raise Undecided
-        _check_parameters(c, x.dtype, x_scale, x_zero)
-        reals.append(Fact(FLOAT32, x.shape, x.value))
+    reals = [dequantized(c, *inputs[first : first + 3]) for first in range(0, 3 * arity, 3)]
     inferred = inner(c, *reals, **attributes)
     return result(dtype, inferred.outputs[0][1], **inferred.resolved)
+
+
+def dequantized(c: Context, x: Fact | None, scale: Fact | None, zero: Fact | None) -> Fact:
+    """Bytes with one scale, as floats."""
+    if x is None:
+        raise Undecided
+    _check_parameters(c, x.dtype, scale, zero)
+    return Fact(FLOAT32, x.shape, x.value)
 
 
 def _check_parameters(c: Context, dtype: np.dtype, scale: Fact | None, zero: Fact | None) -> None:

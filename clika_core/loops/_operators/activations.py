@@ -110,6 +110,16 @@ def gelu(b: Builder, x: Tensor, *, approximate: str = "none") -> Tensor:
     return x * 0.5 * (erf(x * math.sqrt(0.5)) + 1)
 
 
+@lowering("GeGLU", declines=_unknown_gelu)
+def geglu(b: Builder, gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
+    return gelu(b, gate, approximate=approximate) * value
+
+
+@lowering("SwiGLU", declines=unless_float)
+def swiglu(b: Builder, gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return swish(b, gate, alpha=alpha) * value
+
+
 #: By name in lower case: the lowering, and the names of the keywords that its parameters stand for.
 NAMED: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "affine": (lambda b, x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),

@@ -69,14 +69,17 @@ def mod(b: Builder, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 def _unknown_shift(node: Node) -> str | None:
-    is_known = node.attributes.get("direction") in ("LEFT", "RIGHT") and node.inputs[0].dtype.kind == "u"  # type: ignore[union-attr]
-    return None if is_known else "only unsigned shifts are generated"
+    is_known = node.attributes.get("direction") in ("LEFT", "RIGHT")
+    return unless_number(node) or unless_integer(node) or (None if is_known else "unknown direction")
 
 
 @lowering("BitShift", declines=_unknown_shift)
 def bit_shift(b: Builder, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
-    bits = 8 * x.dtype.itemsize
-    return where(y < bits, apply("shl" if direction == "LEFT" else "shr", x, y & (bits - 1)), 0)
+    """A count that is negative or past the width shifts every bit out."""
+    last = 8 * x.dtype.itemsize - 1
+    count = y & last
+    emptied = apply("shr", x, last) if direction == "RIGHT" and x.dtype.kind == "i" else 0
+    return where(equal(count, y), apply("shl" if direction == "LEFT" else "shr", x, count), emptied)
 
 
 @lowering("Pow", declines=unless_number)

@@ -71,7 +71,9 @@ def _phase_filters(b: Builder, w: Tensor, taps: Sequence[int], strides: Sequence
     rank, (channels, filters), dtype = len(taps), w.shape[:2], w.dtype
     whole = (channels, filters, *(count * stride for count, stride in zip(taps, strides, strict=True)))
     if (array := w.constant()) is not None:
-        w = b.constant(np.pad(array, [(0, full - size) for full, size in zip(whole, array.shape, strict=True)]))  # type: ignore[misc]
+        w = b.constant(np.pad(array, [(0, dims.static(n - m)) for n, m in zip(whole, w.shape, strict=True)])).cast(
+            dtype
+        )
     else:
         w = padded(b, w, [0] * w.rank, whole, b.number(0, w.dtype))
     w = w.reshape((group, channels // group, filters, *(n for pair in zip(taps, strides, strict=True) for n in pair)))

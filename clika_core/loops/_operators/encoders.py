@@ -10,6 +10,7 @@ from clika_core.loops._builder import Builder
 from clika_core.loops._operators import heads
 from clika_core.loops._operators.fused import matmul_integer_to_float, unless_byte_weights, with_bias
 from clika_core.loops._operators.indexing import rows_at
+from clika_core.loops._operators.quantized import dequantize_linear
 from clika_core.loops._operators.reductions import layer_normalization, mean
 from clika_core.loops._operators.registry import lowering
 from clika_core.loops._products import product
@@ -174,3 +175,14 @@ def embed_layer_normalization(
     summed = b.store(summed)
     lengths = b.number(0) if mask is None else equal(mask, 1).cast(np.int32).reduce("sum", [1]).reshape(ids.shape[:1])
     return layer_normalization(b, summed, gamma, beta, axes=[2], epsilon=epsilon)[0], lengths, summed
+
+
+@lowering("QEmbedLayerNormalization", domain="com.microsoft", family="kernel")
+def quantized_embed_layer_normalization(
+    b: Builder, ids: Tensor, segment_ids: Tensor | None, *inputs: Any, epsilon: float
+) -> tuple[Tensor, ...]:
+    reals: list[Any] = [
+        x and dequantize_linear(b, x, scale, zero, axis=None, block=0)
+        for x, scale, zero in zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
+    ]
+    return embed_layer_normalization(b, ids, segment_ids, *reals, *inputs[5:6], epsilon=epsilon)

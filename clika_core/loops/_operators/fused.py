@@ -1,4 +1,4 @@
-"""ONNX Runtime's fusions of activations, products and convolutions."""
+"""Fusions of activations, products and convolutions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from clika_core._nodes import Node
 from clika_core._plugins.kernels import Decline
+from clika_core._shapes.windows import Window
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators import activations, convolutions, matrices, quantized
 from clika_core.loops._operators.registry import lowering, unless_float
@@ -59,6 +60,24 @@ def fused_conv(
 ) -> Tensor:
     y = with_bias(convolutions.conv(b, x, w, bias, **resolved), residual)
     return activations.named(y, activation, parameters) if activation else y
+
+
+@lowering("CausalConvWithState", family="kernel")
+def causal_conv_with_state(
+    b: Builder,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    state: Tensor | None = None,
+    *,
+    window: Window,
+    channels: int,
+    gated: bool,
+) -> tuple[Tensor, Tensor]:
+    state = state or b.number(0, x.dtype).broadcast((*x.shape[:2], window.span - 1))
+    history = b.concatenate([state, x], 2)
+    y = convolutions.conv(b, history, w, bias, windows=(window,), group=channels)
+    return activations.swish(b, y) if gated else y, history.cut(2, x.shape[2], window.span - 1)
 
 
 def unless_byte_weights(position: int, *activations: type) -> Decline:

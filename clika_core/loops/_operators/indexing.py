@@ -43,6 +43,13 @@ def gather_nd(b: Builder, x: Tensor, indices: Tensor, *, batch_dims: int, depth:
     return b.take(x, chosen, (*picks, *rest)).reshape(b.shape)
 
 
+@lowering("ReverseSequence", family="view")
+def reverse_sequence(b: Builder, x: Tensor, lengths: Tensor, *, time_axis: int) -> Tensor:
+    length = b.checked(lengths, x.shape[time_axis] + 1, from_end=False).along(1 - time_axis, x.rank)
+    time = b.positions(x.shape, time_axis)
+    return b.take(x, {time_axis: where(time < length, length - 1 - time, time)}, x.shape)
+
+
 @lowering("OneHot")
 def one_hot(b: Builder, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
     chosen = indices.cast(np.int64).reshape((*b.shape[:axis], 1, *b.shape[axis + 1 :]))

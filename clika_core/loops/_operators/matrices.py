@@ -37,7 +37,7 @@ def gemm(
     beta: float,
     transposed: tuple[bool, bool],
 ) -> Tensor:
-    x, y = (matrix.transpose((1, 0)) if turn else matrix for matrix, turn in zip((x, y), transposed, strict=True))
+    x, y = (matrix.move_axis(-1, -2) if turn else matrix for matrix, turn in zip((x, y), transposed, strict=True))
     result = matmul(b, x, y) * alpha
     return result if bias is None or beta == 0 else result + weights_of(bias) * beta
 

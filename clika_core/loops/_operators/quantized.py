@@ -1,9 +1,11 @@
 """Quantizing, dequantizing, and the integer matrix operators."""
 
+import attrs
 import numpy as np
 
 from clika_core._nodes import Node
 from clika_core.loops._builder import Builder
+from clika_core.loops._expressions import walk
 from clika_core.loops._operators.convolutions import Windows
 from clika_core.loops._operators.registry import lowering, unless_float, unless_integer
 from clika_core.loops._quantization import centred_convolution, centred_product
@@ -39,12 +41,17 @@ def quantize_linear(
 ) -> Tensor:
     scale, zero = (_spread(b, parameter, x, axis, block) for parameter in (scale, zero))
     assert b.output.dtype is not None
-    parts = x.quantized
-    undoes = parts and parts.scale.expr is scale.expr and parts.zero.cast(np.int32).expr is zero.cast(np.int32).expr
-    if parts and undoes and scale.expr.op == "const" and 1e-30 < scale.expr.payload < 1e30:
-        if parts.integers.dtype == b.output.dtype:
-            return parts.integers
-    return saturated(x / scale, zero, b.output.dtype)
+    if (parts := x.quantized) and parts.integers.dtype == b.output.dtype and _undoes(parts, scale, zero):
+        return parts.integers
+    integers = saturated(x / scale, zero, b.output.dtype)
+    # Stored at once, an integer kernel's sums leave it as bytes, and not four times as large.
+    reads_sums = any(part.op == "load" and part.dtype == np.int32 for part in walk([x.expr]))
+    return b.store(attrs.evolve(integers, nodes=(*integers.nodes, b.node))) if reads_sums else integers
+
+
+def _undoes(parts: Quantized, scale: Tensor, zero: Tensor) -> bool:
+    is_ordinary = scale.expr.op == "const" and 1e-30 < scale.expr.payload < 1e30
+    return is_ordinary and parts.scale.expr is scale.expr and parts.zero.cast(np.int32).expr is zero.cast(np.int32).expr
 
 
 @lowering("DequantizeLinear", declines=unless_integer)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from clika_core.loops import Dim, Loop, Store, Strides, View, const, dims, load
 
 
 class Operands:
-    """`emit` adds a loop ahead of the step that is being chosen."""
-
-    def __init__(self, emit: Callable[[Loop], None]) -> None:
-        self._emit = emit
+    def __init__(self) -> None:
+        self._loops: list[Loop] = []
         self._copies: dict[tuple[View, int, bool], View] = {}
+
+    def take_loops(self) -> list[Loop]:
+        """The copies asked for since the last call, which must run before the step that asked."""
+        loops, self._loops = self._loops, []
+        return loops
 
     def contiguous(self, view: View, axis: int = -1, *, dense: bool = False) -> View:
         """The view, or a copy of it with stride 1 along `axis`. What it repeats is copied once, unless `dense`."""
@@ -27,7 +30,7 @@ class Operands:
             shape = [factor.extent if in_full or factor.stride != 0 else 1 for in_full, factor in factors]
             source = Strides.of(shape, [factor.stride for _, factor in factors], view.strides.offset)
             copy = View.new(view.dtype, shape)
-            self._emit(Loop(shape=tuple(shape), stores=(Store(copy, load(view.through(source))),)))
+            self._loops.append(Loop(shape=tuple(shape), stores=(Store(copy, load(view.through(source))),)))
             spread = copy.strides.broadcast([factor.extent for _, factor in factors])
             whole = spread.reshape([view.shape[i] for i in order])
             self._copies[key] = copy.through(whole and whole.transpose([order.index(i) for i in range(len(order))]))
@@ -47,8 +50,8 @@ class Operands:
         def shifted(extents: Sequence[Dim], corner: Sequence[Dim]) -> View:
             return whole.through(Strides.of(extents, steps, sum(a * b for a, b in zip(corner, steps, strict=True))))
 
-        self._emit(Loop(shape=shape, stores=(Store(whole, const(fill, view.dtype)),)))
-        self._emit(Loop(shape=view.shape, stores=(Store(shifted(view.shape, starts), load(view)),)))
+        self._loops.append(Loop(shape=shape, stores=(Store(whole, const(fill, view.dtype)),)))
+        self._loops.append(Loop(shape=view.shape, stores=(Store(shifted(view.shape, starts), load(view)),)))
         return shifted(shape, [start - amount for start, amount in zip(starts, before, strict=True)])
 
     def in_words(self, view: View, groups: int) -> View:

@@ -88,6 +88,4 @@ def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
     return packed.reshape(-1)
 
 
-PACKERS = [
-    WeightPacker(f"jit.{function.__name__}", function) for function in (panels, winograd, gates, dense)
-]
+PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in (panels, winograd, gates, dense)]

@@ -55,7 +55,7 @@ class Selector:
         self.entries: list[Entry] = []
         self._target, self._weights, self._threads = target, partition.weights, partition.options.threads or 1
         self._allows_winograd = winograd
-        self._operands = Operands(lambda loop: self._preparations.append(Entry([self._loop(loop)], ())))
+        self._operands = Operands()
 
     def add(self, kernel: LoopKernel) -> None:
         choices: dict[type, Callable[[Any], Step]] = {
@@ -67,9 +67,10 @@ class Selector:
             Recurrence: lambda kernel: kernel.step(self._weights, self._target, self._threads),
             BlockQuantizedMatMul: lambda kernel: kernel.step(self._weights, self._target, self._threads),
         }
-        self._preparations: list[Entry] = []
         entry = Entry([choices[type(kernel)](kernel)], kernel.nodes, kernel.flops, _bytes_moved(kernel))
-        self.entries += [attrs.evolve(preparation, nodes=kernel.nodes) for preparation in self._preparations]
+        self.entries += [
+            Entry([self._loop(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
+        ]
         if self.entries and _are_siblings(self.entries[-1], entry):
             entry = self.entries.pop() + entry
         self.entries.append(entry)
@@ -93,7 +94,13 @@ class Selector:
         arithmetic = Arithmetic(a.dtype, b.dtype)
         vectors = choose_vectors(arithmetic, self._target, columns // groups, rows, self._threads)
         if weights is not None:
-            layout = groups, vectors, arithmetic.lanes(self._target), arithmetic.group, BF16 if a.dtype == BF16 else None
+            layout = (
+                groups,
+                vectors,
+                arithmetic.lanes(self._target),
+                arithmetic.group,
+                BF16 if a.dtype == BF16 else None,
+            )
             b = View.of(self._weights.pack("jit.panels", weights, *layout))
         else:
             b = self._operands.contiguous(b, dense=pixels is not None)
@@ -111,13 +118,13 @@ class Selector:
         if kernel.group == 1 and all(window == Window(1) for window in kernel.windows):
             a = x.through(x.strides.merge(len(grid)).broadcast((*flat.shape[:2], x.shape[-1])))
             return self._gemm(flat, a, w.through(w.strides.reshape((1, *w.shape[-2:]))), weights, None)
-        length = dims.nominal(x.shape[-1])
+        length = dims.static(x.shape[-1])
         outside = View.of(np.full(length, kernel.padding, x.dtype)) if any(map(_overhangs, windows)) else None
         return self._gemm(flat, x, w, weights, Pixels(windows, tuple(grid), kernel.group, outside))
 
     def _convolution_input(self, kernel: Convolution) -> tuple[View, tuple[Window, ...]]:
         x, windows = self._operands.in_words(kernel.x, kernel.group), kernel.windows
-        if dims.nominal(kernel.w.shape[-2]) > FEW_CHANNELS:
+        if dims.static(kernel.w.shape[-2]) > FEW_CHANNELS:
             rereads = any(_overhangs(window) or window.stride < window.size for window in windows)
             return self._operands.contiguous(x) if rereads else x, windows
         if not any(map(_overhangs, windows)):

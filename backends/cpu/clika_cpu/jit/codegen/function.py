@@ -159,9 +159,8 @@ class Function:
 
     def loop(self, start: Index, stop: Index, step: Index = 1, *, unroll: int = 1) -> Iterator[Index]:
         """`for i in f.loop(0, n):` emits a loop. One of at most `unroll` known iterations is written out."""
-        is_known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
-        if is_known and len(positions := range(start, stop, step)) <= unroll:  # type: ignore[arg-type]
-            yield from positions
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= unroll * step:
+            yield from range(start, stop, step)
             return
         counter, body, after = self.variable(start), self._label(), self._label()
         self.line(f"br {self.value(start < stop, BOOL)}, label %{body}, label %{after}\n{body}:")

@@ -13,6 +13,10 @@ _ERF = (
     (1.128379148, 0.1896649416, 0.05266785607, 0.003738272932, 0.0002850618139, 2.066502882e-06),
     (1.0, 0.5014189599, 0.1138182004, 0.01491412768, 0.001157360917, 3.827031124e-05),
 )
+_ERFC = (
+    *(1.128389579, 0.6364578535, 0.1035874662, -0.0210107624),
+    *(0.002079715205, 0.0001618818985, -6.581575764e-05, 4.978654282e-06),
+)
 _TANH = (
     (1.0, 0.1338102469, 0.003495586993, 2.060906437e-05, 1.335463853e-08),
     (1.0, 0.4671434029, 0.02587697787, 0.0003285632989, 7.776548481e-07),
@@ -68,6 +72,13 @@ def _saturating(x: Value, limit: float, fraction: tuple[Sequence[float], Sequenc
     f, square = x.f, x * x
     inside = x * polynomial(square, fraction[0]) / polynomial(square, fraction[1])
     return f.select(square > limit * limit, f.intrinsic("copysign", 1.0, x), inside)
+
+
+def erf_plus_one(x: Value) -> Value:
+    """The heart of GELU. Taken as a whole it stays accurate where the sum would cancel."""
+    size = x.f.intrinsic("fabs", x)
+    tail = exp_of_negative(size * polynomial(size, [-coefficient for coefficient in _ERFC]))
+    return x.f.select(x < 0.0, tail, 2.0 - tail)
 
 
 def log(x: Value) -> Value:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 import numpy as np
 
-from clika_core.loops import Dim, Expr, Factor, Signature, Store, Strides, Sym, View, accumulator
-from clika_cpu.jit.codegen import operations
+from clika_core.loops import Dim, Expr, Factor, Signature, Store, Strides, Sym, View, accumulator, const
+from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Function
-from clika_cpu.jit.codegen.values import BOOL, I64, U8, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import BOOL, F32, I64, U8, Index, Pointer, Value
 from clika_cpu.jit.target import Target
 
 #: Each thread has this much memory of its own for a task to use.
@@ -149,6 +149,11 @@ def ceildiv(a: Index, b: Index) -> Index:
     return (a + (b - 1)) // b
 
 
+def _own_copy(known: dict[Expr, Value]) -> dict[Expr, Value]:
+    """What a point evaluates inside a loop must not become known to the point that it was made from."""
+    return dict(known)
+
+
 @attrs.define
 class Point:
     """A vector of `lanes` positions along `axis`, from `coordinates` on. What does not vary along it stays scalar."""
@@ -159,7 +164,7 @@ class Point:
     lanes: int
     mask: Value | None = None
     #: Values that the caller has already, such as accumulators; it grows with all that is evaluated.
-    known: dict[Expr, Value] = attrs.field(factory=dict, converter=dict)
+    known: dict[Expr, Value] = attrs.field(factory=dict, converter=_own_copy)
     #: Whether the coordinate along `axis` is a multiple of `lanes`.
     aligned: bool = True
 
@@ -174,7 +179,10 @@ class Point:
 
     def value(self, node: Expr) -> Value:
         if node not in self.known:
-            self.known[node] = self._evaluate(node, [self.value(arg) for arg in node.args])
+            if (inner := _inside_erf_plus_one(node)) is not None:
+                self.known[node] = functions.erf_plus_one(self.value(inner))
+            else:
+                self.known[node] = self._evaluate(node, [self.value(arg) for arg in node.args])
         return self.known[node]
 
     def _evaluate(self, node: Expr, args: list[Value]) -> Value:
@@ -222,6 +230,14 @@ class Point:
         with k.when(operations.across("or", is_bad.cast(U8)).cast(BOOL)):
             k.report_bad_index(operations.across("max", k.select(is_bad, index, -(2**63))), size)
         return k.select(is_outside, 0, position)
+
+
+def _inside_erf_plus_one(node: Expr) -> Expr | None:
+    if node.op == "add" and node.dtype == F32:
+        for term, other in (node.args, node.args[::-1]):
+            if term.op == "erf" and other is const(1, F32):
+                return term.args[0]
+    return None
 
 
 def finish(

@@ -157,9 +157,10 @@ class Value:
             bits = self.bits_as(U32)
             nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
             return self.f.select(self.equals(self), nearest_even, 0x7FC0).cast(U16).bits_as(BF16)
-        bits = type_name(F16, self.lanes)
-        half = self.f.compute(F16, self.lanes, f"fptrunc {self} to {bits.replace('i16', 'half')}")
-        return self.f.compute(F16, self.lanes, f"bitcast {bits.replace('i16', 'half')} {half.name} to {bits}")
+        words = type_name(F16, self.lanes)
+        half = words.replace("i16", "half")
+        rounded = self.f.compute(F16, self.lanes, f"fptrunc {self} to {half}")
+        return self.f.compute(F16, self.lanes, f"bitcast {half} {rounded.name} to {words}")
 
 
 class Pointer:

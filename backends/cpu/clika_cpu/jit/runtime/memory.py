@@ -72,9 +72,9 @@ class _Lease(np.ndarray):
     home: tuple[weakref.ref[Memory], mmap.mmap]
 
     def __del__(self) -> None:
-        owner, pages = getattr(self, "home", (lambda: None, None))
-        if (memory := owner()) is not None:
-            memory.spare.setdefault(len(pages), []).append(pages)
+        # A caller's own view of this base is a `_Lease` too, but has no home.
+        if hasattr(self, "home") and (memory := self.home[0]()) is not None:
+            memory.spare.setdefault(len(self.home[1]), []).append(self.home[1])
 
 
 class Memory:

@@ -79,7 +79,7 @@ class NativeProgram:
         self._walk = self._workers.walk
         self._threads = usable_threads(partition.options.threads or 1)
         self._limit = partition.options.memory_limit
-        self._outputs = [(len(value.shape or ()), value.dtype) for value in partition.outputs]
+        self._outputs = [(len(value.shape or ()), np.dtype(value.dtype)) for value in partition.outputs]
         self._steps = [(entry.steps[0].name, entry.nodes) for entry in entries]
         self._costs = [cost for entry in entries for cost in (entry.flops, entry.bytes)]
         self._held: list[Any] = []

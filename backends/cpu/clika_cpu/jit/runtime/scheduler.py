@@ -226,7 +226,7 @@ def _relax(f: Function, spins: Value) -> None:
             f.call("llvm.aarch64.hint", None, "i32 1")
 
 
-def _timed(f: Function, times: Value, position: Value) -> None:
+def _timed(f: Function, times: Value, position: Index) -> None:
     with f.when(times.differs(0)):
         f.pointer(times)[position] = _clock(f)
 

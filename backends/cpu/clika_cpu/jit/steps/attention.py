@@ -50,11 +50,13 @@ class _Emitter:
         self.step, self.k, self.lanes = step, k, k.target.lanes
         self.vectors = next(iter(FLOATS.heights(k.target)))
         self.queries, self.keys = k.dim(step.shape[1]), k.dim(step.k.shape[1])
-        depth, value_depth = dims.nominal(step.k.shape[2]), dims.nominal(step.v.shape[2])
+        depth, value_depth = dims.static(step.k.shape[2]), dims.static(step.v.shape[2])
         self.depth, self.value_depth = depth, value_depth
         width = self.vectors * self.lanes
         self.turned_queries = k.scratch(F32, (depth + self.lanes) * width)
-        self.scores = k.scratch(F32, max(BLOCK_KEYS * width, FEW_BLOCK_KEYS))
+        # The last tile of a block is stored whole.
+        overhang = max(FLOATS.heights(k.target).values())
+        self.scores = k.scratch(F32, max((BLOCK_KEYS + overhang) * width, FEW_BLOCK_KEYS))
         self.results = k.scratch(F32, (value_depth + self.lanes) * width)
 
     def emit(self) -> None:

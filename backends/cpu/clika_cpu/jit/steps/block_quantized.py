@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -32,9 +34,9 @@ def _not_plain_constants(node: Node) -> str | None:
 
 @lowering("MatMulNBits", declines=_not_plain_constants)
 def matmul_nbits(b: Builder, x: Tensor, *others: Tensor | None, bits: int, block: int) -> Tensor:
-    packed, scales, zeros = (part and part.constant for part in map(b.node.input, range(1, 4)))
+    packed, scales, zeros = (None if part is None else part.constant for part in map(b.node.input, range(1, 4)))
     assert packed is not None and scales is not None
-    columns, rows = dims.nominal(b.shape[-1]), dims.product(x.shape[:-1])
+    columns, rows = dims.static(b.shape[-1]), dims.product(x.shape[:-1])
     scales = scales.reshape(columns, -1)
     if zeros is not None:
         fields = zeros.reshape(columns, -1, 1) >> np.arange(0, 8, bits, dtype=U8)
@@ -103,7 +105,7 @@ class _Emitter:
     def __init__(self, step: BlockQuantizedStep, k: Kernel) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
         self.width, self.per_word = step.vectors * self.lanes, 32 // step.bits
-        self.blocks = dims.nominal(step.a.shape[1]) // step.block
+        self.blocks = dims.static(step.a.shape[1]) // step.block
         self.sums = k.scratch(F32, BLOCK_ROWS * self.width)
 
     def emit(self) -> None:
@@ -129,7 +131,7 @@ class _Emitter:
                 tile = Tile(k, FLOATS, height, step.vectors)
                 for depth, levels in self._levels(block):
                     rows = [k.at(step.a, first + row + i, depth) for i in range(height)]
-                    tile.add(0, len(levels), rows, 1, levels.__getitem__)
+                    tile.add(0, len(levels), rows, 1, functools.partial(operator.getitem, levels))
                 total.add_scaled(tile, self._of_block(step.scales, block))
             total.store(self.sums + row * self.width, self.width)
 

@@ -55,7 +55,7 @@ def forest_step(forest: Forest, x: View, scores: View, threads: int) -> ForestSt
     groups = np.column_stack([place(roots), _depths(forest, roots).max(1)]).astype(I32)
     share = len(forest.roots) if forest.aggregate is Aggregate.AVERAGE else 1
     weights = np.vstack([forest.leaf_weights.astype(F64) / share, np.zeros((1, targets))])
-    tables = (View.of(table) for table in (nodes.view(U8), groups, weights))
+    tables = View.of(nodes.view(U8)), View.of(groups), View.of(weights)
     return ForestStep(x, scores, *tables, layout.itemsize, branches, forest.feature_count, forest.depth, threads)
 
 

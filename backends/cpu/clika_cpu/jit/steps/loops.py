@@ -193,8 +193,8 @@ class _Emitter:
             spilled = {load: k.local(load.dtype, lanes * lanes) for load in loads}
             for load, memory in spilled.items():
                 vectors = [self._moved(corner, [axis], [column]).value(load) for column in columns]
-                for row, vector in enumerate(operations.transposed(vectors)):
-                    (memory + row * lanes).store(vector)
+                for i, vector in enumerate(operations.transposed(vectors)):
+                    (memory + i * lanes).store(vector)
             for row in k.loop(0, k.min(self.extents[other] - top, lanes)):
                 known = {load: (memory + row * lanes).load(lanes) for load, memory in spilled.items()}
                 coordinates = self._moved(corner, [other], [top + row]).coordinates

@@ -56,7 +56,7 @@ def recurrent(
     def time_first(tensor: Tensor) -> Tensor:
         return tensor.move_axis(1, 0) if layout else tensor
 
-    x, (sides, width, hidden), count = time_first(x), r.shape, len(_ACTIVATIONS[b.node.op_type]) - 1
+    x, (sides, width, hidden), count = time_first(x), map(dims.static, r.shape), len(_ACTIVATIONS[b.node.op_type]) - 1
     steps, batch = x.shape[:2]
     biases = np.zeros((sides, 2, width), F32) if bias is None else _array(bias).astype(F32).reshape(sides, 2, width)
     # A GRU's reset gate also scales the last of the recurrent biases, which therefore stays apart.
@@ -131,7 +131,7 @@ class RecurrentStep(Step):
         return "lstm" if len(self.initial) == 2 else "gru"
 
     def emit(self, k: Kernel) -> None:
-        (steps, batch, sides, width), hidden = k.dims(self.gates.shape), dims.nominal(self.results.shape[3])
+        (steps, batch, sides, width), hidden = k.dims(self.gates.shape), dims.static(self.results.shape[3])
         count, lanes = len(self.initial), k.target.lanes
         pieces = k.min(ceildiv(self.threads, sides), batch)
         side, piece = k.task([sides, pieces], steps * batch * width * hidden // lanes)
@@ -141,7 +141,9 @@ class RecurrentStep(Step):
             for unit, mask in k.vectors(0, hidden, lanes):
                 for i, state in enumerate(self.initial):
                     # An empty sequence ends in zeros, whatever it was to start from.
-                    start = k.select(k.at(self.ends, row).load() > 0, k.at(state, side, row, unit).load(lanes, mask), 0.0)
+                    start = k.select(
+                        k.at(self.ends, row).load() > 0, k.at(state, side, row, unit).load(lanes, mask), 0.0
+                    )
                     k.at(self.results, steps + steps % 2 * count + i, side, row, unit).store(start, mask)
         for done in k.loop(0, steps):
             time = k.select((k.value(side) + int(self.reverse)) > 0, steps - 1 - done, done)
@@ -154,7 +156,7 @@ class RecurrentStep(Step):
     def _panel(
         self, k: Kernel, side: Index, panel: Index, first: Index, count: Index, time: Index, places: Sequence[Index]
     ) -> None:
-        lanes, hidden, gates = k.target.lanes, dims.nominal(self.results.shape[3]), len(self.initial) + 2
+        lanes, hidden, gates = k.target.lanes, dims.static(self.results.shape[3]), len(self.initial) + 2
         height = min(6, (k.target.registers - 1) // gates - 1)
         unit, sums = panel * lanes, k.local(F32, height * gates * lanes)
         mask = k.first_lanes(hidden - unit, lanes) if hidden % lanes else None

@@ -81,7 +81,8 @@ class WindowStep(Step):
             low, high = (0, window.size) if count > 1 else _taps_inside(k, window, left, k.dim(self.x.shape[-2]))
             loaded: dict[object, Value] = {}
             for tap in k.loop(low, high, unroll=MAX_UNROLLED_TAPS):
-                weight = self.weights and k.at(self.weights, row_taps * window.size + tap, channel).load(lanes, mask)
+                serial = row_taps * window.size + tap
+                weight = None if self.weights is None else k.at(self.weights, serial, channel).load(lanes, mask)
                 for i, total in enumerate(totals):
                     shift = tap * window.dilation + i * window.stride
                     key = shift if isinstance(shift, int) else i

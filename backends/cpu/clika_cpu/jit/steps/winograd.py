@@ -36,7 +36,7 @@ WORTHWHILE = 0.8
 
 def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | None:
     """The quickest tile along each axis, unless the direct form is quicker."""
-    windows, (channels, filters) = kernel.windows, map(dims.nominal, kernel.w.shape[-2:])
+    windows, (channels, filters) = kernel.windows, map(dims.static, kernel.w.shape[-2:])
     sliding = sum(window.size > 1 for window in windows)
     is_plain = kernel.group == 1 and kernel.x.dtype == F32 and all(window.stride == 1 for window in windows)
     if not is_plain or sliding not in MOST_PRODUCTS or min(channels, filters) < LEAST_CHANNELS:
@@ -97,11 +97,11 @@ class WinogradStep(Step):
 class _Emitter:
     def __init__(self, step: WinogradStep, k: Kernel) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
-        self.channels, self.filters = dims.nominal(step.x.shape[-1]), dims.nominal(step.shape[-1])
+        self.channels, self.filters = dims.static(step.x.shape[-1]), dims.static(step.shape[-1])
         self.points = math.prod(tile.products for tile in step.tiles)
         self.height, self.width = FLOATS.heights(k.target)[step.vectors], step.vectors * self.lanes
         self.grid = k.dims([step.shape[0], *map(_tile_count, step.shape[1:], step.tiles, step.windows)])
-        self.depth = ceildiv(self.channels, self.lanes) * self.lanes
+        self.depth = self.channels + -self.channels % self.lanes
         # One cache line more, so that the rows of a register tile do not all fall into one set.
         self.input_pitch, self.sum_pitch = self.points * self.depth + 16, self.points * self.width + 16
         in_cache, in_scratch = (n // (4 * (self.input_pitch + self.sum_pitch)) for n in (BLOCK_BYTES, SCRATCH_BYTES))
