@@ -1,5 +1,6 @@
 """Small graphs in ONNX's text form, held against the numpy kernels."""
 
+import copy
 import re
 import zlib
 
@@ -94,6 +95,12 @@ class Case:
         operators = dict.fromkeys(re.findall(r"= (?:\w+\.)*([A-Z]\w+)", self.text))
         return "-".join([*operators, next(iter(self.inputs.values())).dtype.name])
 
+    def at(self, sizes):
+        """The case on one set of sizes."""
+        case = copy.copy(self)
+        case.sizes = (sizes,)
+        return case
+
     def feeds(self, dynamic):
         for sizes in self.sizes if dynamic else self.sizes[:1]:
             yield {name: x.array(name, sizes) for name, x in self.inputs.items()}
@@ -101,7 +108,7 @@ class Case:
     def model(self, dynamic):
         graph = onnx.parser.parse_graph(f"g () => () {{ {self.text} }}")
         for name, x in self.inputs.items():
-            dims = x.dims if dynamic else x.array().shape
+            dims = x.dims if dynamic else x.array(name, self.sizes[0]).shape
             graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), dims))
         graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in self.constants.items())
         for node in graph.node:

@@ -1,10 +1,7 @@
-"""Every spelling of attention, and the transformer operators around it, stays in generated kernels."""
+"""Cases for every spelling of attention, and for the transformer operators around it."""
 
 import numpy as np
-import pytest
 from support.jit.cases import Case, Input, anything, byte_weights, fed, integers, normal, uniform, weights
-from support.jit.guards import HOST, compiling_for
-from support.models import INVALID, refused
 
 MS = "com.microsoft."
 
@@ -116,22 +113,11 @@ def _norms():
     tables = {"ids": ids, "words": weights(50, 21), "places": weights(140, 21), "g": weights(21), "flags": flags}
     yield Case(f"y, y1, y2 = {MS}EmbedLayerNormalization(ids, flags, words, places, words, g, g, flags)", **tables)
     yield Case(f'y, y1 = {MS}EmbedLayerNormalization(ids, "", words, places, "", g, g, "", flags)', **tables)
-
-
-@pytest.mark.parametrize("case", [*_standard(), *_rotary(), *_grouped(), *_encoders(), *_norms()], ids=repr)
-def test_matches_the_numpy_kernels(case):
-    with compiling_for(HOST):
-        case.check(dynamic=True)
-
-
-@pytest.mark.parametrize(("last", "bad"), [(9, 9), (-1, -1), (7, 6)])
-def test_a_length_outside_the_cache_is_refused(last, bad):
-    case = Case(
-        f"y, y1, y2 = {MS}GroupQueryAttention<num_heads=1, kv_num_heads=1>(q, q, q, past, past, last, total)",
-        q=normal(1, 2, 8),
-        past=normal(1, 1, 5, 8),
-        last=fed(np.int32([last])),
-        total=np.int32(9),
+    tables |= {name: byte_weights(*tables[name].shape, dtype=np.uint8) for name in ("words", "places", "g")}
+    operands = "ids, flags, words, places, words, g, g, flags, s, t, t, s, t, z, u, z, u, z"
+    yield Case(
+        f"y, y1 = {MS}QEmbedLayerNormalization({operands})", s=0.01, t=0.03, z=np.uint8(99), u=np.uint8(130), **tables
     )
-    with compiling_for(HOST), refused(INVALID, f"index {bad} is out of range"):
-        case.compiled(dynamic=False)
+
+
+TRANSFORMER_CASES = [*_standard(), *_rotary(), *_grouped(), *_encoders(), *_norms()]
