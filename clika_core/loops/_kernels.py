@@ -83,7 +83,8 @@ class Loop(LoopKernel):
 class MatMul(LoopKernel):
     """[batch, M, K] times [batch, K, N], with the shape [batch, M, N]. K, and N in `b`, have one stride each.
 
-    uint8 times int8 accumulates in int32, and a bfloat16 `a` in float32. `b` may hold half-precision floats if it is a constant.
+    uint8 times int8 accumulates in int32, and a bfloat16 `a` in float32.
+    `b` may hold half-precision floats if it is a constant.
     """
 
     a: View

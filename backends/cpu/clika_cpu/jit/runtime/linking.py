@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from clika_core.backend import DiskCache
+from clika_core.backend import DiskCache, hold_across_fork
 from clika_cpu.jit.target import Target
 
 MAX_LOADED = 2048
@@ -23,9 +22,10 @@ MAX_LOADED = 2048
 _disk = DiskCache("cpu")
 _loaded: OrderedDict[tuple[str, Target], Any] = OrderedDict()
 _serials = itertools.count()
-# A child forked in the middle of a compilation would hang in LLVM.
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# A child forked in the middle of a compilation, or of freeing some code, would hang in LLVM.
+hold_across_fork(_lock)
+hold_across_fork(llvm.ffi.lib._lock)
 
 
 def load(description: str, target: Target, generate: Callable[[], str], exports: Sequence[str]) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -74,7 +75,7 @@ class _Lease(np.ndarray):
     def __del__(self) -> None:
         # A caller's own view of this base is a `_Lease` too, but has no home.
         if hasattr(self, "home") and (memory := self.home[0]()) is not None:
-            memory.spare.setdefault(len(self.home[1]), []).append(self.home[1])
+            memory.take_back(self.home[1])
 
 
 class Memory:
@@ -86,7 +87,10 @@ class Memory:
         self.programs = 0
         #: The most arena bytes asked for since the last review, and the calls left until the next.
         self.peak = self.countdown = 0
-        self._wanted: set[int] = set()
+        self._earlier_peak = 0
+        #: How often each size of block was asked for, since the last review and in the period before it.
+        self._wanted: dict[int, int] = defaultdict(int)
+        self._earlier_wanted: dict[int, int] = {}
 
     def new_arena(self, size: int, scratch: int) -> Array:
         """With room to spare, since sizes often grow a little from run to run."""
@@ -97,7 +101,7 @@ class Memory:
             return np.empty(shape, dtype)
         step = 1 << (size.bit_length() - 3)
         capacity = -(-size // step) * step
-        self._wanted.add(capacity)
+        self._wanted[capacity] += 1
         try:
             pages = self.spare[capacity].pop()
         except LookupError:
@@ -106,16 +110,34 @@ class Memory:
         lease.home = weakref.ref(self), pages
         return np.ndarray(shape, dtype, lease)
 
+    def take_back(self, pages: mmap.mmap) -> None:
+        """Beyond a modest amount, blocks are kept only in step with the demand for them."""
+        capacity = len(pages)
+        spare = self.spare.setdefault(capacity, [])
+        demand = self._wanted.get(capacity, 0) + self._earlier_wanted.get(capacity, 0)
+        if len(spare) < max(SLAB_BYTES // capacity, demand // 4):
+            spare.append(pages)
+
+    def raise_peak(self, size: int) -> None:
+        """An arena far above the usual goes at once, and is kept only if the need comes again."""
+        self._drop_arenas(max(self.peak, self._earlier_peak) + SLAB_BYTES)
+        self.peak = size
+
     def review(self) -> None:
         """Give back what recent runs have had no use for."""
         self.countdown = PATIENCE * self.programs
+        self._drop_arenas(self.peak)
+        self._earlier_peak, self.peak = self.peak, 0
+        self._earlier_wanted, self._wanted = self._wanted, defaultdict(int)
+        for capacity in [*self.spare]:
+            if capacity not in self._earlier_wanted:
+                self.spare.pop(capacity, None)
+
+    def _drop_arenas(self, usual: int) -> None:
         with contextlib.suppress(IndexError):
             for _ in range(len(self.arenas)):
-                if len(arena := self.arenas.pop(0)) <= 2 * self.peak + SLAB_BYTES:
+                if len(arena := self.arenas.pop(0)) <= 2 * usual + SLAB_BYTES:
                     self.arenas.append(arena)
-        for capacity in self.spare.copy().keys() - self._wanted:
-            self.spare.pop(capacity, None)
-        self.peak, self._wanted = 0, set()
 
 
 _memories: weakref.WeakKeyDictionary[Weights, Memory] = weakref.WeakKeyDictionary()

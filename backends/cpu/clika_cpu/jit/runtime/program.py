@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import itertools
 import math
 import time
@@ -20,11 +21,14 @@ from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Outcome, Step
 from clika_cpu.jit.runtime import linking
 from clika_cpu.jit.runtime.memory import POOLED_BYTES, memory_of
 from clika_cpu.jit.runtime.scheduler import MAX_ARGUMENTS, Header
-from clika_cpu.jit.runtime.workers import usable_threads, workers
+from clika_cpu.jit.runtime.workers import Walk, usable_threads, walk_aside, workers
 from clika_cpu.jit.target import Target
 
 RESERVED_BYTES = 8 * Header.WORDS + SCRATCH_BYTES
 MAX_BINDINGS = 64
+#: A step of this many operations may take longer than Ctrl-C should. One element of a loop counts as several.
+LONG_STEP = 1 << 34
+ELEMENT_OPERATIONS = 64
 
 #: How the scheduler makes one argument: the array that it points into, two positions in the values, and a constant.
 Recipe = tuple[int, int, int, int]
@@ -60,6 +64,7 @@ class Binding:
     #: The shape, type and bytes of each output; `small` has the first two if numpy may allocate them all.
     outputs: Sequence[tuple[tuple[int, ...], np.dtype, int]]
     small: Sequence[tuple[tuple[int, ...], np.dtype]] | None
+    walk: Walk
 
 
 def source_of(step: Step, signature: Signature, target: Target) -> str:
@@ -78,7 +83,6 @@ class NativeProgram:
         self._memory, self._workers = memory_of(partition.weights), workers()
         self._walk = self._workers.walk
         self._threads = usable_threads(partition.options.threads or 1)
-        self._limit = partition.options.memory_limit
         self._outputs = [(len(value.shape or ()), np.dtype(value.dtype)) for value in partition.outputs]
         self._steps = [(entry.steps[0].name, entry.nodes) for entry in entries]
         self._costs = [cost for entry in entries for cost in (entry.flops, entry.bytes)]
@@ -94,7 +98,10 @@ class NativeProgram:
             kernels = [self._link(step, signature, target) for step, signature in zip(entry.steps, group, strict=True)]
             self._add(kernels, [self._recipes(signature, arrays, partition.weights) for signature in group])
         extents = [dim for value in partition.outputs for dim in value.shape or ()]
-        self._evaluate = dims.evaluator([*self._positions, *itertools.chain(*self._plan.demands), *extents])
+        work = {entry.flops for entry in entries if entry.flops != 0}
+        shapes = {getattr(step, "shape", ()) for entry in entries if entry.flops == 0 for step in entry.steps}
+        work.update(dims.product(shape) * ELEMENT_OPERATIONS for shape in shapes)
+        self._evaluate = dims.evaluator([*self._positions, *itertools.chain(*self._plan.demands), *extents, *work])
         self._memory.programs += 1
 
     def _link(self, step: Step, signature: Signature, target: Target) -> int:
@@ -133,6 +140,10 @@ class NativeProgram:
         """Copies and casts come first, since a node is reported by the last step that has it."""
         return sorted(self._steps, key=lambda step: {"elementwise": 0, "reduce": 1}.get(step[0], 2))
 
+    def memory_needed(self, sizes: Mapping[str, int]) -> int:
+        binding = self._bindings.get(id(sizes)) or self._bind(sizes)
+        return binding.arena_bytes - RESERVED_BYTES + sum(size for *_, size in binding.outputs)
+
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
         binding = self._bindings.get(id(sizes)) or self._bind(sizes)
         memory, needed = self._memory, binding.arena_bytes
@@ -152,13 +163,13 @@ class NativeProgram:
         arrays = (arena, *inputs, *outputs)
         if times is not None:
             outcome = self._measure(binding, arrays, times)
-        elif outcome := self._walk(binding.address, arrays, 0, 0):
+        elif outcome := binding.walk(binding.address, arrays, 0, 0):
             outcome = self._carry_on(outcome, binding, arrays, 0)
         memory.arenas.append(arena)
         if outcome:
             return self.without_winograd()(inputs, sizes, times)
         if needed > memory.peak:
-            memory.peak = needed
+            memory.raise_peak(needed)
         memory.countdown -= 1
         if memory.countdown < 0:
             memory.review()
@@ -171,12 +182,15 @@ class NativeProgram:
         shapes = [(tuple(itertools.islice(numbers, rank)), dtype) for rank, dtype in self._outputs]
         outputs = [(shape, dtype, math.prod(shape) * dtype.itemsize) for shape, dtype in shapes]
         total = offsets[-1] + sum(size for *_, size in outputs)
-        if total > (self._limit or MAX_TENSOR_BYTES):
-            message = f"this run needs {total} bytes, and the limit is {self._limit or MAX_TENSOR_BYTES}"
+        if total > MAX_TENSOR_BYTES:
+            message = f"this run needs {total} bytes, and the limit is {MAX_TENSOR_BYTES}"
             raise ClikaError(Status.RESOURCE_EXHAUSTED, message)
         values = array.array("q", [self._table.buffer_info()[0], 0, *offsets, *positions])
         small = shapes if all(size < POOLED_BYTES for *_, size in outputs) else None
-        binding = Binding(sizes, values, values.buffer_info()[0], RESERVED_BYTES + offsets[-1], outputs, small)
+        walk = self._walk
+        if max(numbers, default=0) >= LONG_STEP:
+            walk = functools.partial(walk_aside, walk, (values, self._table, self._held))
+        binding = Binding(sizes, values, values.buffer_info()[0], RESERVED_BYTES + offsets[-1], outputs, small, walk)
         if len(self._bindings) >= MAX_BINDINGS:
             self._bindings.clear()
         self._bindings[id(sizes)] = binding  # The binding holds `sizes`, so its id stays its own.
@@ -186,9 +200,9 @@ class NativeProgram:
         header = arrays[0][: 8 * Header.WORDS].view(np.int64)
         if outcome == Outcome.NOT_CONTIGUOUS:
             arrays = tuple(np.asarray(x, order="C") for x in arrays)
-            outcome = self._walk(binding.address, arrays, 0, clock)
+            outcome = binding.walk(binding.address, arrays, 0, clock)
         while outcome == Outcome.PAUSED:
-            outcome = self._walk(binding.address, arrays, int(header[Header.STEP]) + 1, clock)
+            outcome = binding.walk(binding.address, arrays, int(header[Header.STEP]) + 1, clock)
         if outcome == Outcome.BAD_INDEX:
             nodes = self._steps[header[Header.STEP]][1]
             readers = [node for node in nodes if "Gather" in node.op_type or "Embed" in node.op_type] or nodes
@@ -200,7 +214,7 @@ class NativeProgram:
         stamps = np.zeros((len(self._steps), 2), np.int64)
         origin = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
         clock = stamps.ctypes.data
-        if outcome := self._carry_on(self._walk(binding.address, arrays, 0, clock), binding, arrays, clock):
+        if outcome := self._carry_on(binding.walk(binding.address, arrays, 0, clock), binding, arrays, clock):
             return outcome
         costs = iter(dims.evaluator(self._costs)(binding.sizes))
         for (name, nodes), (start, end) in zip(self._steps, (stamps / 1e9).tolist(), strict=True):

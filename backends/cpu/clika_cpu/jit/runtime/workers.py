@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
+import queue
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +16,8 @@ from clika_cpu.jit.target import Target
 
 MAX_THREADS = 1024
 _WORDS = Pool.SEATS + MAX_THREADS * SEAT_WORDS
+
+Walk = Callable[[int, tuple[Any, ...], int, int], int]
 
 _libc = ctypes.CDLL(None)
 _libc.aligned_alloc.restype = ctypes.c_void_p
@@ -34,13 +36,25 @@ def usable_threads(wanted: int) -> int:
     return min(wanted, processors, MAX_THREADS)
 
 
+def walk_aside(walk: Walk, memory: object, values: int, arrays: tuple[Any, ...], first: int, times: int) -> int:
+    """Walk on another thread, so that Ctrl-C need not wait for a long step.
+
+    An abandoned walk ends with that step, and keeps `memory` alive until then. It could not keep `times` so.
+    """
+    if times or threading.current_thread() is not threading.main_thread():
+        return walk(values, arrays, first, times)
+    outcome: queue.SimpleQueue[int] = queue.SimpleQueue()
+    threading.Thread(target=lambda _: outcome.put(walk(values, arrays, first, 0)), args=[memory], daemon=True).start()
+    return outcome.get()
+
+
 class Workers:
     def __init__(self) -> None:
         target = Target.host()
         self._code = linking.load("scheduler", target, lambda: scheduler.source(target), scheduler.EXPORTS)
         self._code._dispose = lambda: None
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_int64)
-        self.walk: Callable[[int, tuple[Any, ...], int, int], int] = signature(self._code["walk"])
+        self.walk: Walk = signature(self._code["walk"])
         self.together: int = self._code["together"]
         self.address = _allocate_for_ever(8 * _WORDS)
         self._words = (ctypes.c_int64 * _WORDS).from_address(self.address)
@@ -71,6 +85,11 @@ class Workers:
         return ctypes.c_void_p(self.address + 8 * word)
 
 
-@functools.cache
+_pools: list[Workers] = []
+
+
 def workers() -> Workers:
-    return Workers()
+    """Threads that race to make the pool all get the first one; the others never start a worker."""
+    if not _pools:
+        _pools.append(Workers())
+    return _pools[0]

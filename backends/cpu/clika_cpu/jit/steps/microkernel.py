@@ -12,7 +12,9 @@ from clika_cpu.jit.codegen.kernel import ceildiv
 from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32, U8, U16, Index, Pointer, Value
 from clika_cpu.jit.target import Target
 
-UNROLL = 4
+# Unrolling further gains nothing and takes longer to compile, but a depth of a few steps needs no loop at all.
+UNROLL = 2
+FEW_STEPS = 4
 CACHE_LINE = 64
 
 
@@ -136,7 +138,7 @@ class Tile:
     ) -> None:
         """Add `steps` outer products. The rows advance by `stride` elements at each."""
         f = self._f
-        unroll = steps if isinstance(steps, int) and 0 < steps < 2 * UNROLL else UNROLL
+        unroll = steps if isinstance(steps, int) and 0 < steps <= FEW_STEPS else UNROLL
         whole = steps - steps % unroll
         for first in f.loop(0, whole, unroll):
             self.add(first, unroll, rows, stride, columns)
