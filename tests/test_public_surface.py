@@ -1,0 +1,82 @@
+"""Whatever is listed here is promised to later releases: add to it with care, and never take away."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import clika_core as clika
+
+MODULES = {
+    "clika_core": """ClikaError CompileOptions Device ExecutionOptions Executor Graph Layout ModelGraph OnnxModel
+        OptimizeOptions OptimizeReport Placement Status Stream TensorSpec devices hookimpl load""",
+    "clika_core.backend": """HOOK_VERSION MAX_RANK MAX_TENSOR_BYTES Array Backend Device DiskCache Kernel KernelSet Node
+        Partition PartitionCompiler Program StepTime Stream Value WeightPacker Weights hold_across_fork invalid
+        register_plugin unregister_plugin unsupported""",
+    "clika_core.transform": "MAX_FOLDED_BYTES Editor Transform analyze constant_of evaluate graphs_within rewrite",
+    "clika_core.loops": """REDUCTIONS Attention Buffer Builder Convolution Dim Expr Factor Loop LoopKernel Lowered
+        Lowerer MatMul MemoryPlan Pool Shape Signature Store Strides Sym Tensor View Window accumulator canonical const
+        dims expr load plan_memory product restride rewrite strides_in walk where""",
+    "clika_core.gpu": """COMPILER CUDA KERNELS OPENCL PACKERS Accelerator Dialect Function LibraryCall LibraryError
+        Memory Target""",
+    "clika_core.conformance": "SUITES Outcome Report Result Settings run",
+    "clika_core.conformance.pytest_plugin": "for_each_case",
+    "clika_core.onnx_backend": "Backend BackendRep is_compatible prepare run_model run_node supports_device",
+    "clika_core.ort": """ExecutionMode ExecutionOrder GraphOptimizationLevel IOBinding InferenceSession ModelMetadata
+        NodeArg OrtValue RunOptions SessionOptions capi disable_telemetry_events get_available_providers get_device
+        install preload_dlls set_default_logger_severity transformers""",
+    "clika_core.ray": "infer",
+    "clika_transforms.quantize": "calibrate int8_transform quantize",
+}
+MEMBERS = {
+    "CompileOptions": "cpu_fallback jit memory_limit outputs precision sample_inputs threads",
+    "Device": """activate adopt auto_priority copy download is_host overlaps owns_stream shares_memory stream
+        synchronize upload""",
+    "ExecutionOptions": "dump_minmax profile trace",
+    "Executor": """current_options execute input_info input_layout input_size minmax output_info output_layout
+        output_size profile set_indexed_ranks trace""",
+    "Graph": """add_initializer add_initializer_and_create_value add_initializer_and_input add_input advance_stage
+        append_node clear_initializers clone doc_string erase_initializer erase_initializer_and_input erase_input
+        erase_node erase_output initializer_names initializers inputs ir_graph is_constant_initializer name next_unique
+        nodes opset_versions outputs prepend_node register_output return_node stage value""",
+    "Layout": "NCHW NHWC UNKNOWN",
+    "ModelGraph": """close device executor finalize finalize_graph input_names inputs is_empty is_finalized model
+        optimize output_names outputs placement_report run take to transforms""",
+    "OnnxModel": """compile doc_string domain from_graph graph has_graph inputs ir_version metadata model_version open
+        opset_imports outputs producer_name producer_version save""",
+    "OptimizeOptions": "max_iterations skip specialize stop_after",
+    "OptimizeReport": "applied changes converged failures iterations nodes_after nodes_before seconds",
+    "Status": "FAILED_PRECONDITION INTERNAL INVALID_ARGUMENT NOT_FOUND RESOURCE_EXHAUSTED UNAVAILABLE UNIMPLEMENTED",
+    "Stream": "device native synchronize",
+    "TensorSpec": "DYNAMIC_DIM dim_names dims dtype kind name",
+}
+PARAMETERS = {
+    clika.load: "source device optimize compile_options",
+    clika.ModelGraph.run: "self inputs bound_outputs options",
+    clika.ModelGraph.optimize: "self options",
+    clika.ModelGraph.to: "self where",
+    clika.OnnxModel.compile: "self options",
+    clika.Executor.execute: "self inputs outputs options",
+}
+DOCUMENTED = set(re.findall(r"\w+", " ".join(p.read_text() for p in Path(__file__).parents[1].glob("docs/*.md"))))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_exports_exactly_its_promised_names(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(MODULES[name].split())
+    assert all(hasattr(module, exported) for exported in module.__all__)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_a_class_has_exactly_its_promised_members_and_the_docs_name_each(name):
+    members = {member for member in dir(getattr(clika, name)) if not member.startswith("_")}
+    assert members == set(MEMBERS[name].split())
+    assert {name, *members} <= DOCUMENTED
+
+
+@pytest.mark.parametrize("function", PARAMETERS, ids=lambda function: function.__qualname__)
+def test_parameters_keep_their_names_and_order(function):
+    assert list(inspect.signature(function).parameters) == PARAMETERS[function].split()
