@@ -94,6 +94,8 @@ def _compute(c: Context, node: Node, inputs: list[Array]) -> list[Array]:
         elements = [function(*operands) for operands in np.broadcast(*inputs)]
     else:
         raise Undecided
+    if not all(map(dims.is_simple, elements)):
+        raise Undecided
     if output.dtype != bool:
         # Polynomials do not wrap around as machine integers do.
         limit = 2**31 if output.dtype == np.int32 else 2**63

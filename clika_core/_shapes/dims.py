@@ -7,10 +7,20 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 LARGEST_SIZE = 1 << 48
+_MAX_TERMS = 512
+_MAX_TEXT = 1 << 16
+_MAX_SIMPLE_TEXT = 600
+_MAX_SIMPLE_BRACKETS = 64
+_MAX_CASE_SPLITS = 6
+
+
+class TooComplex(Exception):
+    """An expression has grown past all use. Each product can square its length, so a few nodes are enough."""
 
 
 class Atom(NamedTuple):
@@ -32,12 +42,16 @@ class Sym:
     __slots__ = ("high", "low", "terms", "text")
 
     def __init__(self, terms: dict[Term, int]) -> None:
+        if len(terms) > _MAX_TERMS:
+            raise TooComplex
         texts = {term: "*".join(atom.text for atom in term) for term in terms}
         self.terms = {term: terms[term] for term in sorted(terms, key=lambda term: (not term, texts[term]))}
         self.text = "+".join(
             texts[term] if scale == 1 and term else f"{scale}*{texts[term]}".rstrip("*")
             for term, scale in self.terms.items()
         ).replace("+-", "-")
+        if len(self.text) > _MAX_TEXT or max(map(abs, terms.values())).bit_length() > 1000:
+            raise TooComplex
         self.low: float = 0
         self.high: float = 0
         for term, scale in terms.items():
@@ -109,18 +123,27 @@ def bounds(dim: Dim) -> tuple[float, float]:
     return (dim.low, dim.high) if isinstance(dim, Sym) else (dim, dim)
 
 
-def at_most(a: Dim, b: Dim) -> bool:
+def is_simple(dim: Dim) -> bool:
+    """Whether it is short and shallow enough to build on, with no number in it that could overflow."""
+    return not isinstance(dim, Sym) or (
+        len(dim.text) <= _MAX_SIMPLE_TEXT
+        and dim.text.count("(") <= _MAX_SIMPLE_BRACKETS
+        and not re.search(r"\d{15}", dim.text)
+    )
+
+
+def at_most(a: Dim, b: Dim, splits: int = _MAX_CASE_SPLITS) -> bool:
     """Whether a <= b can be proved."""
     gap = b - a
     if bounds(gap)[0] >= 0:
         return True
-    if not isinstance(gap, Sym):
+    if not isinstance(gap, Sym) or not splits:
         return False
     # Subtracting a minimum, or adding a maximum, gives at least what either operand would.
     for term, scale in gap.terms.items():
         if len(term) == 1 and term[0].kind == ("min" if scale < 0 else "max"):
             rest = gap - Sym({term: scale})
-            return any(at_most(0, rest + scale * operand) for operand in term[0].operands)
+            return any(at_most(0, rest + scale * operand, splits - 1) for operand in term[0].operands)
     return False
 
 
@@ -229,6 +252,8 @@ def _add(a: Dim, b: Dim) -> Dim:
 
 @functools.lru_cache(1 << 14)
 def _multiply(a: Dim, b: Dim) -> Dim:
+    if len(_terms(a)) * len(_terms(b)) > 8 * _MAX_TERMS:
+        raise TooComplex
     terms: dict[Term, int] = {}
     for left, left_scale in _terms(a).items():
         for right, right_scale in _terms(b).items():

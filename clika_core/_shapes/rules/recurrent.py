@@ -1,5 +1,6 @@
 """RNN, GRU and LSTM."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,8 @@ def _layer(
     return Inferred([(dtype, every), *((dtype, last) for _ in states)], attributes)
 
 
-@rule("RNN")
-def rnn(
+def _with_one_state(
+    gates: int,
     c: Context,
     x: Fact,
     w: Fact,
@@ -47,23 +48,14 @@ def rnn(
     bias: Fact | None = None,
     lengths: Fact | None = None,
     initial_h: Fact | None = None,
+    /,
     **attributes: Any,
 ) -> Inferred:
-    return _layer(c, 1, (x, w, r, bias, lengths), (initial_h,), attributes)
+    return _layer(c, gates, (x, w, r, bias, lengths), (initial_h,), attributes)
 
 
-@rule("GRU")
-def gru(
-    c: Context,
-    x: Fact,
-    w: Fact,
-    r: Fact,
-    bias: Fact | None = None,
-    lengths: Fact | None = None,
-    initial_h: Fact | None = None,
-    **attributes: Any,
-) -> Inferred:
-    return _layer(c, 3, (x, w, r, bias, lengths), (initial_h,), attributes)
+rule("RNN")(functools.partial(_with_one_state, 1))
+rule("GRU")(functools.partial(_with_one_state, 3))
 
 
 @rule("LSTM")

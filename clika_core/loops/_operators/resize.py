@@ -79,8 +79,9 @@ def resize(
     if mode == "nearest":
         chosen = {axis: b.store(_inside(_ROUNDINGS[nearest_mode](*source(axis)), sizes[axis])) for axis in scales}
         return b.take(x, chosen, b.shape)
-    # Shrinking axes go first, so that no intermediate is larger than both the input and the output.
-    for axis in sorted(scales, key=lambda axis: dims.nominal(b.shape[axis]) > dims.nominal(sizes[axis])):
+    # Shrinking axes go first, and the last axis, whose gathers are slow, is resampled while the tensor is smallest.
+    growing = [axis for axis in sorted(scales) if dims.nominal(b.shape[axis]) > dims.nominal(sizes[axis])]
+    for axis in (*sorted(scales.keys() - growing), *reversed(growing)):
         squeeze = min(scales[axis] or 1, 1) if antialias else 1
         taps = filter_taps(source(axis)[0], cubic_coeff_a if mode == "cubic" else None, squeeze)
         if exclude_outside:

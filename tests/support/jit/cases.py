@@ -96,9 +96,9 @@ class Case:
         return "-".join([*operators, next(iter(self.inputs.values())).dtype.name])
 
     def at(self, sizes):
-        """The case on one set of sizes."""
+        """The case on one set of sizes. Axes of size 1 may make other kernels the right ones."""
         case = copy.copy(self)
-        case.sizes = (sizes,)
+        case.sizes, case.kernel = (sizes,), None
         return case
 
     def feeds(self, dynamic):

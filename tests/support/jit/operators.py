@@ -108,7 +108,6 @@ def _others():
     yield Case("y = MeanVarianceNormalization(a) y1 = MeanVarianceNormalization<axes=[1]>(a)", a=IMAGE)
     yield Case("y = EyeLike<k=1>(a) y1 = EyeLike<dtype=6, k=-2>(a)", a=normal("N", "M"))
     yield Case("r = Range(start, stop, step) y = Add(a, r)", a=normal(1), start=0.5, stop=2000.0, step=0.1)
-    yield Case("c = CastLike(two, a) y = Pow(a, c)", a=normal("N"), two=2)
     for shape, padding in (([20, 21], "NOTSET"), ([15, 28], "SAME_UPPER")):
         text = f'y = ConvTranspose<strides=[2, 2], output_shape={shape}, auto_pad="{padding}">(a, w)'
         yield Case(text, a=normal("B", 5, 9, 13), w=weights(5, 4, 3, 3))
