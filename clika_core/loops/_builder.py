@@ -178,14 +178,24 @@ class Builder:
 
     def natural_order(self, x: Tensor) -> list[int]:
         """The axes from slowest to fastest in the largest thing that `x` reads, the newest if several tie."""
-        views = [node.payload for node in walk([x.expr]) if node.op == "load" and node.payload.buffer.constant is None]
+        loads = [node for node in walk([x.expr]) if node.op == "load" and node.payload.buffer.constant is None]
         order = list(range(x.rank))
-        if views:
-            lead = max(views, key=lambda v: (sum(map(v.strides.varies, order)), self._ages.get(v.buffer, 0))).strides
-            moving = [axis for axis in order if lead.varies(axis)]
-            by_stride = sorted(moving, key=lambda axis: -_smallest_stride(lead, axis))
-            for place, axis in zip(moving, by_stride, strict=True):
-                order[place] = axis
+        if not loads:
+            return order
+
+        def weight(node: Expr) -> tuple[int, int]:
+            varying = x.rank if node.args else sum(map(node.payload.strides.varies, order))
+            return varying, self._ages.get(node.payload.buffer, 0)
+
+        lead = max(loads, key=weight)
+        strides = lead.payload.strides
+        moving = [axis for axis in order if strides.varies(axis)]
+        by_stride = sorted(moving, key=lambda axis: -_smallest_stride(strides, axis))
+        for place, axis in zip(moving, by_stride, strict=True):
+            order[place] = axis
+        # The axes that are gathered along show no stride, and must not displace the one that is contiguous.
+        if lead.args and moving and _smallest_stride(strides, by_stride[-1]) == 1:
+            order.append(order.pop(order.index(by_stride[-1])))
         return order
 
     def _add(self, kernel: LoopKernel, nodes: Iterable[Node]) -> None:

@@ -50,6 +50,13 @@ CASES = [
     _few_bits(4, 16, 48, 129, zeros=True),
     _few_bits(2, 64, 192, 5, zeros=True),
     _few_bits(8, 128, 256, 64),
+    Case(
+        "y = Conv<pads=[15,15], dilations=[3]>(x, w)",
+        kernel="winograd",
+        tolerance=3,
+        x=normal("B", 70, "N"),
+        w=weights(80, 70, 11),
+    ),
 ]
 
 

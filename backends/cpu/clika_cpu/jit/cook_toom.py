@@ -13,17 +13,23 @@ from clika_cpu.jit.codegen.values import Value
 
 #: By the number of products. Each point but 0 also stands negated; those near 1 keep the rounding error small.
 _POINTS = {1: (), 4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0), 10: (0.375, 0.75, 1.25, 2.5)}
+LONGEST_WHOLE = 7
 
 
 @attrs.frozen
 class CookToom:
+    """A longer filter is cut into `pieces` of that many taps, whose products add up like those of more channels."""
+
     outputs: int
     taps: int
+    pieces: int = 1
 
     @classmethod
     def choices(cls, taps: int, most_products: int) -> list[CookToom]:
-        counts = [1] if taps == 1 else [n for n in _POINTS if taps < n <= most_products]
-        return [cls(count - taps + 1, taps) for count in counts]
+        if taps == 1:
+            return [cls(1, 1)]
+        cuts = [(-(-taps // pieces), pieces) for pieces in range(1, 2 if taps <= LONGEST_WHOLE else taps // 3 + 1)]
+        return [cls(n - each + 1, each, pieces) for each, pieces in cuts for n in _POINTS if each < n <= most_products]
 
     @property
     def products(self) -> int:

@@ -66,6 +66,8 @@ def _pair_vectors(source: Array, target: Array, lanes: int) -> None:
 
 def winograd(weights: Array, device: Device, tiles: tuple[CookToom, ...], vectors: int, lanes: int) -> Array:
     """[*taps, channels, filters] as panels of the filters' transforms."""
+    if any(tile.pieces > 1 for tile in tiles):
+        weights = _pieces_as_channels(weights, tiles)
     matrix = functools.reduce(np.kron, (tile.filter_matrix() for tile in tiles))
     (channels, filters), width = weights.shape[-2:], vectors * lanes
     packed = weight_zeros((-(-filters // width), len(matrix), channels, width), F32)
@@ -73,6 +75,14 @@ def winograd(weights: Array, device: Device, tiles: tuple[CookToom, ...], vector
         part = weights[..., first : first + width].astype(np.float64, order="C").reshape(matrix.shape[1], -1)
         panel[..., : filters - first] = (matrix @ part).reshape(len(matrix), channels, -1)
     return packed.reshape(-1)
+
+
+def _pieces_as_channels(weights: Array, tiles: tuple[CookToom, ...]) -> Array:
+    rank, missing = len(tiles), ((0, t.pieces * t.taps - size) for t, size in zip(tiles, weights.shape, strict=False))
+    whole = np.pad(weights, [*missing, (0, 0), (0, 0)])
+    cut = whole.reshape(*(n for tile in tiles for n in (tile.pieces, tile.taps)), *weights.shape[-2:])
+    taps_first = cut.transpose(*range(1, 2 * rank, 2), *range(0, 2 * rank, 2), -2, -1)
+    return taps_first.reshape(*(tile.taps for tile in tiles), -1, weights.shape[-1])
 
 
 def gates(weights: Array, device: Device, lanes: int) -> Array:

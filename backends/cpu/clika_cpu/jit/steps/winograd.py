@@ -44,22 +44,22 @@ def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | 
     batch, sizes = dims.nominal(kernel.shape[0], 2), [dims.nominal(n, USUAL_EXTENT) for n in kernel.shape[1:-1]]
     vectors = -(-channels // target.lanes), -(-filters // target.lanes)
 
-    def cycles(rows: int, matrices: int, extra: float) -> float:
-        work = rows * matrices * (channels * vectors[1] / 2 + extra * sum(vectors))
-        traffic = matrices * channels * filters * 4 / BYTES_PER_CYCLE
+    def cycles(rows: int, points: int, pieces: int, transform: float) -> float:
+        work = rows * points * (pieces * (channels * vectors[1] / 2 + transform * vectors[0]) + transform * vectors[1])
+        traffic = points * pieces * channels * filters * 4 / BYTES_PER_CYCLE
         return max(work, traffic) + 0.3 * min(work, traffic)
 
     def cost(tiles: Sequence[CookToom]) -> float:
-        points = math.prod(tile.products for tile in tiles)
-        count = dims.nominal(batch * dims.product(map(_tile_count, sizes, tiles, windows)))
-        fits = 4 * FEWEST_TILES * points * (channels + 8 * target.lanes) < SCRATCH_BYTES
-        return 1.05 * cycles(count, points, TRANSFORM_CYCLES) if fits else math.inf
+        points, pieces = math.prod(tile.products for tile in tiles), math.prod(tile.pieces for tile in tiles)
+        count = dims.static(batch * dims.product(map(_tile_count, sizes, tiles, windows)))
+        fits = 4 * FEWEST_TILES * points * (pieces * (channels + 16) + 8 * target.lanes) < SCRATCH_BYTES
+        return 1.05 * cycles(count, points, pieces, TRANSFORM_CYCLES) if fits else math.inf
 
-    options = itertools.product(
-        *(CookToom.choices(window.size, min(MOST_PRODUCTS[sliding], max(window.size + 3, 8))) for window in windows)
-    )
+    # Only a filter of 6 or 7 taps needs the largest and least accurate tile.
+    most = [min(MOST_PRODUCTS[sliding], 10 if window.size in (6, 7) else 8) for window in windows]
+    options = itertools.product(*map(CookToom.choices, (window.size for window in windows), most))
     best = min(options, key=cost, default=None)
-    direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 0)
+    direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 1, 0)
     return best if best and cost(best) < WORTHWHILE * direct else None
 
 
@@ -101,7 +101,11 @@ class _Emitter:
         self.points = math.prod(tile.products for tile in step.tiles)
         self.height, self.width = FLOATS.heights(k.target)[step.vectors], step.vectors * self.lanes
         self.grid = k.dims([step.shape[0], *map(_tile_count, step.shape[1:], step.tiles, step.windows)])
-        self.depth = self.channels + -self.channels % self.lanes
+        self.pieces = [tile.pieces for tile in step.tiles]
+        self.steps = math.prod(self.pieces) * self.channels
+        # Each piece's last vector may run over into the next piece, which is written after it.
+        self.depth = self.steps + -self.channels % self.lanes
+        self.depth += -self.depth % self.lanes
         # One cache line more, so that the rows of a register tile do not all fall into one set.
         self.input_pitch, self.sum_pitch = self.points * self.depth + 16, self.points * self.width + 16
         in_cache, in_scratch = (n // (4 * (self.input_pitch + self.sum_pitch)) for n in (BLOCK_BYTES, SCRATCH_BYTES))
@@ -116,10 +120,11 @@ class _Emitter:
         # Threads that share a block each transform its inputs, so they do that only when blocks are few.
         sweeps = k.min(k.max(threads // k.max(least, 1), 1), panels)
         blocks = k.min(ceildiv(least * sweeps, threads) * threads // sweeps, strips)
-        block, sweep = k.task([blocks, sweeps], tiles * (self.points * self.channels * self.filters // self.lanes))
+        block, sweep = k.task([blocks, sweeps], tiles * (self.points * self.steps * self.filters // self.lanes))
         first, end = (k.min(strips * n // k.max(blocks, 1) * self.height, tiles) for n in (block, block + 1))
         for tile in k.loop(0, end - first):
-            self._transform_input(tile, self._corner(first + tile))
+            for piece in k.loop(0, math.prod(self.pieces)):
+                self._transform_input(tile, piece, self._corner(first + tile))
         poison = k.variable(k.constant(0, F32, self.lanes))
         for panel in k.loop(panels * sweep // sweeps, panels * (sweep + 1) // sweeps):
             self._multiply(panel, end - first, tiles)
@@ -136,9 +141,10 @@ class _Emitter:
         axes = zip(places, self.step.tiles, self.step.windows, strict=True)
         return [image, *(at // w.dilation * (w.dilation * (t.outputs - 1)) + at for at, t, w in axes)]
 
-    def _transform_input(self, tile: Index, corner: Sequence[Index]) -> None:
+    def _transform_input(self, tile: Index, piece: Index, corner: Sequence[Index]) -> None:
         k, step = self.k, self.step
-        origin = [at - k.dim(window.before) for at, window in zip(corner[1:], step.windows, strict=True)]
+        axes = zip(corner[1:], k.unravel(piece, self.pieces), step.tiles, step.windows, strict=True)
+        origin = [at + part * (t.taps * w.dilation) - k.dim(w.before) for at, part, t, w in axes]
         table, start = k.local(I64, self.points), k.at(step.x, corner[0], *origin)
         for point, digits in enumerate(itertools.product(*(range(t.products) for t in step.tiles))):
             shifts = [digit * window.dilation for digit, window in zip(digits, step.windows, strict=True)]
@@ -147,14 +153,14 @@ class _Emitter:
             pixel = start + k.offset(step.x.strides.axes[1:], shifts)
             table[point] = k.select(inside, pixel.address, k.start(step.zeros).address)
         for channel in k.loop(0, self.channels, self.lanes):
-            mask = None if self.depth == self.channels else k.first_lanes(self.channels - channel, self.lanes)
+            mask = None if self.channels % self.lanes == 0 else k.first_lanes(self.channels - channel, self.lanes)
             pixels = [(k.pointer(table[point], F32) + channel).load(self.lanes, mask) for point in range(self.points)]
-            place = self.inputs + (tile * self.input_pitch + channel)
+            place = self.inputs + (tile * self.input_pitch + piece * self.channels + channel)
             for point, value in enumerate(self._along_each_axis(pixels, lambda t: t.transform_inputs)):
                 (place + point * self.depth).store(value)
 
     def _multiply(self, panel: Index, count: Index, tiles: Index) -> None:
-        k, size = self.k, self.channels * self.width
+        k, size = self.k, self.steps * self.width
         for point in k.loop(0, self.points):
             weights = k.start(self.step.weights) + (panel * self.points + point) * size
             for row, height in row_tiles(k, count, self.height, tiles):
@@ -162,9 +168,9 @@ class _Emitter:
                     Tile(k, FLOATS, height, self.step.vectors),
                     self.inputs + (row * self.input_pitch + point * self.depth),
                 )
-                ahead = Lookahead(weights + size, row // self.height * self.channels, ceildiv(count, self.height))
+                ahead = Lookahead(weights + size, row // self.height * self.steps, ceildiv(count, self.height))
                 columns = streamed(FLOATS, weights, self.step.vectors, ahead)
-                tile.accumulate(self.channels, [top + i * self.input_pitch for i in range(height)], 1, columns)
+                tile.accumulate(self.steps, [top + i * self.input_pitch for i in range(height)], 1, columns)
                 tile.store(self.sums + (row * self.sum_pitch + point * self.width), self.sum_pitch)
 
     def _transform_output(self, tile: Index, valid: Index, poison: Variable) -> Pointer:
