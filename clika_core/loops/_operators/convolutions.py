@@ -1,5 +1,6 @@
 """Convolutions and pooling. Their kernels work on channels-last views, and so keep a whole network in that layout."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from clika_core._nodes import Node
 from clika_core._shapes import dims
+from clika_core._shapes.dims import Dim
 from clika_core._shapes.windows import Window
 from clika_core.loops._builder import Builder
 from clika_core.loops._kernels import Pool
@@ -16,6 +18,7 @@ from clika_core.loops._operators.registry import lowering, unless_float, unless_
 from clika_core.loops._products import convolve
 from clika_core.loops._quantization import as_operands, centred_convolution, weights_of
 from clika_core.loops._tensor import Tensor, clamp
+from clika_core.loops._views import View
 
 Windows = tuple[Window, ...]
 
@@ -42,46 +45,76 @@ def _dilated_and_strided(node: Node) -> str | None:
 def conv_transpose(
     b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, windows: Windows, group: int
 ) -> Tensor:
-    """A plain convolution that computes all the positions between two strides as extra filters."""
-    rank, strides, filters = len(windows), [window.stride for window in windows], b.shape[1] // group
-    taps = [math.ceil(window.size / window.stride) for window in windows]
+    """Plain convolutions, with the positions between two strides, its phases, as extra filters.
+
+    Where a window is no multiple of its stride, the last phases have one tap less, and a convolution of their own.
+    """
+    strides, filters = [window.stride for window in windows], b.shape[1] // group
     # Whole strides that are cropped from the start need not be computed.
-    skipped = [window.before // window.stride for window in windows]
-    starts = [window.before - skip * window.stride for window, skip in zip(windows, skipped, strict=True)]
+    starts = [window.before % window.stride for window in windows]
     sizes = [dims.ceildiv(n + start, step) for n, start, step in zip(b.shape[2:], starts, strides, strict=True)]
-    plain = []
-    for window, count, skip, size, given in zip(windows, taps, skipped, sizes, x.shape[2:], strict=True):
-        reach = (count - 1) * window.dilation
-        plain.append(Window(count, 1, window.dilation, reach - skip, size + skip - given))
-    y = convolve(x, _phase_filters(b, weights_of(w), taps, strides, group), tuple(plain), group, sizes)
-    y = y.reshape((x.shape[0], group, *strides, filters, *sizes))
-    interleaved = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
-    y = y.transpose((0, 1, 2 + rank, *interleaved))
-    y = y.reshape((*b.shape[:2], *(size * stride for size, stride in zip(sizes, strides, strict=True))))
-    y = _with_bias(y, bias)
-    if any(stride > 1 for stride in strides):
-        y = b.copy(y, (0, *range(2, y.rank), 1))
+    spaced = (n for pair in zip(sizes, strides, strict=True) for n in pair)
+    whole = View.new(x.dtype, shape := (x.shape[0], *spaced, b.shape[1]))
+    w = _by_phase(b, weights_of(w), windows, group)
+    for phases in itertools.product(*map(_phases, windows)):
+        place = whole
+        for axis, phase in enumerate(phases, 1):
+            place = place.through(place.strides.cut(2 * axis, phase.first, phase.count))
+        y = _convolve_phases(x, w, phases, windows, sizes).reshape(
+            (x.shape[0], group, *(phase.count for phase in phases), filters, *sizes)
+        )
+        rank = len(phases)
+        y = y.transpose((0, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i)), 1, 2 + rank))
+        y = y.reshape((*y.shape[:-2], b.shape[1]))
+        b.write([place], [y if bias is None else y + weights_of(bias)])
+    merged = (x.shape[0], *(size * stride for size, stride in zip(sizes, strides, strict=True)), b.shape[1])
+    y = b.read(whole, shape).reshape(merged).move_axis(-1, 1)
     for axis, start in enumerate(starts, 2):
         y = y.cut(axis, start, b.shape[axis])
     return y
 
 
-def _phase_filters(b: Builder, w: Tensor, taps: Sequence[int], strides: Sequence[int], group: int) -> Tensor:
-    """[channels, filters, *window] as [group * phases * filters, channels / group, *taps], with the taps reversed."""
-    rank, (channels, filters), dtype = len(taps), w.shape[:2], w.dtype
-    whole = (channels, filters, *(count * stride for count, stride in zip(taps, strides, strict=True)))
-    if (array := w.constant()) is not None:
-        w = b.constant(np.pad(array, [(0, dims.static(n - m)) for n, m in zip(whole, w.shape, strict=True)])).cast(
-            dtype
-        )
-    else:
-        w = padded(b, w, [0] * w.rank, whole, b.number(0, w.dtype))
-    w = w.reshape((group, channels // group, filters, *(n for pair in zip(taps, strides, strict=True) for n in pair)))
-    w = w.transpose((0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)))
-    for axis, count in enumerate(taps, 3 + rank):
-        w = w.cut(axis, count - 1, count, -1)
-    w = w.reshape((group * math.prod(strides) * filters, channels // group, *taps))
-    return w if (array := w.constant()) is None else b.constant(array).cast(dtype)
+@attrs.frozen
+class _Phases:
+    """Neighbouring phases along one axis that have the same number of taps."""
+
+    first: int
+    count: int
+    taps: int
+
+
+def _phases(window: Window) -> list[_Phases]:
+    taps, longer = divmod(window.size, window.stride)
+    return [p for p in (_Phases(0, longer, taps + 1), _Phases(longer, window.stride - longer, taps)) if p.count]
+
+
+def _by_phase(b: Builder, w: Tensor, windows: Windows, group: int) -> Tensor:
+    """[channels, filters, *window] as [group, *phases, filters, channels / group, *taps]."""
+    rank, (channels, filters) = len(windows), w.shape[:2]
+    pairs = [(math.ceil(window.size / window.stride), window.stride) for window in windows]
+    whole = (channels, filters, *map(math.prod, pairs))
+    if (array := w.constant()) is None:
+        w = b.store(padded(b, w, [0] * w.rank, whole, b.number(0, w.dtype)))
+    elif whole != w.shape:
+        missing = [(0, dims.static(full - size)) for full, size in zip(whole, w.shape, strict=True)]
+        w = b.constant(np.pad(array, missing)).cast(w.dtype)
+    w = w.reshape((group, channels // group, filters, *itertools.chain(*pairs)))
+    return w.transpose((0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)))
+
+
+def _convolve_phases(x: Tensor, w: Tensor, phases: Sequence[_Phases], windows: Windows, sizes: Sequence[Dim]) -> Tensor:
+    b, rank, plain = x.builder, len(phases), []
+    for axis, (phase, window, size, given) in enumerate(zip(phases, windows, sizes, x.shape[2:], strict=True)):
+        w = w.cut(1 + axis, phase.first, phase.count).cut(3 + rank + axis, phase.taps - 1, phase.taps, -1)
+        reach, skipped = (phase.taps - 1) * window.dilation, window.before // window.stride
+        plain.append(Window(phase.taps, 1, window.dilation, reach - skipped, size + skipped - given))
+    group, filters = dims.static(w.shape[0]), dims.product(w.shape[: 2 + rank])
+    if not all(phase.taps for phase in phases):
+        return b.number(0, x.dtype).broadcast((x.shape[0], filters, *sizes))
+    w = w.reshape((filters, *w.shape[2 + rank :]))
+    return convolve(
+        x, w if (array := w.constant()) is None else b.constant(array).cast(w.dtype), tuple(plain), group, sizes
+    )
 
 
 def pool(b: Builder, x: Tensor, windows: Windows, op: str) -> Tensor:
