@@ -1,6 +1,7 @@
 """Generates matrix products and convolutions for OpenCL on a CPU, where local memory and barriers only cost time.
 
-Each work-item adds up a few rows of one panel of columns in vector registers.
+Each work-item adds up a few rows of one panel of columns in vector registers. No vector is passed to a built-in
+function: on some CPUs, PoCL's library and its compiler disagree about how that is done.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import itertools
 from collections.abc import Sequence
 
 from clika_core.gpu._operands import Place, Product
-from clika_core.gpu._scalars import c_type, cast, is_half
+from clika_core.gpu._scalars import c_type, cast
 from clika_core.gpu._source import Source, each_point, least
 from clika_core.gpu._steps import Launch
 from clika_core.gpu._target import Target
@@ -21,11 +22,10 @@ ROWS, VECTORS = 6, 2
 
 def generate_vectorized(product: Product, target: Target) -> list[Launch]:
     lanes = max(target.vector_width * 4 // product.dtype.itemsize, 2)
-    stored = product.dtype if is_half(product.right.dtype) else product.right.dtype
-    if (panels := product.panels(lanes * VECTORS, stored)) is not None:
+    if (panels := product.panels(lanes * VECTORS, product.dtype)) is not None:
         return [_VectorProduct(product, panels, lanes, target).generate()]
     shape = (product.batch, dims.ceildiv(product.columns, lanes * VECTORS), product.depth, lanes * VECTORS)
-    panels = View.new(stored, shape)
+    panels = View.new(product.dtype, shape)
     return [_pack(product, panels, target), _VectorProduct(product, panels, lanes, target).generate()]
 
 
@@ -73,7 +73,7 @@ class _VectorProduct:
         s, product, channels = self._s, self._product, self._s.size(self._product.channels)
         with s.loop(channels) as channel:
             start = s.element(self._panels, [self._batch, self._panel, f"({tap} * {channels} + {channel})", "0"])
-            loads = (f"convert_{self._vector}(vload{self._lanes}({j}, &{start}))" for j in range(VECTORS))
+            loads = (f"((GLOBAL const {self._vector}*)&{start})[{j}]" for j in range(VECTORS))
             rights = [s.let(load, self._vector) for load in loads]
             for row, condition, sums in zip(rows, conditions, self._sums, strict=True):
                 left = s.let(product.element(s, row, place, channel, condition), c_type(product.dtype))
@@ -82,9 +82,10 @@ class _VectorProduct:
 
     def _write(self, first_row: str) -> None:
         s, product, width = self._s, self._product, self._lanes * VECTORS
-        s.line(f"{c_type(product.dtype)} sums[{self._height}][{width}];")
+        vectors, numbers = f"vectors[{self._height}][{VECTORS}]", f"at[{self._height}][{width}]"
+        s.line(f"union {{ {self._vector} {vectors}; {c_type(product.dtype)} {numbers}; }} sums;")
         for i, j in itertools.product(range(self._height), range(VECTORS)):
-            s.line(f"vstore{self._lanes}({self._sums[i][j]}, {j}, sums[{i}]);")
+            s.line(f"sums.vectors[{i}][{j}] = {self._sums[i][j]};")
         height = s.let(least(f"{s.size(product.rows)} - {first_row}", str(self._height)))
         is_whole = dims.exact_quotient(product.columns, width) is not None
         count = width if is_whole else s.let(least(f"{s.size(product.columns)} - {self._panel} * {width}", str(width)))
@@ -92,5 +93,5 @@ class _VectorProduct:
             outer, first = product.coordinates(s, self._batch, s.let(f"{first_row} + {row}"))
             with s.loop(count) as column:
                 product.finish(
-                    s, [*outer, s.let(f"{first} + {self._panel} * {width} + {column}")], f"sums[{row}][{column}]"
+                    s, [*outer, s.let(f"{first} + {self._panel} * {width} + {column}")], f"sums.at[{row}][{column}]"
                 )

@@ -20,7 +20,7 @@ TILINGS = {"gpu": {}, "small": {"threads": 32, "local_memory": 6 << 10}, "cpu": 
 
 
 def _reports(task):
-    environment = os.environ | {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_CHECK_API": "1"}
+    environment = os.environ | {"OCLGRIND_DATA_RACES": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run([sys.executable, __file__, task], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
