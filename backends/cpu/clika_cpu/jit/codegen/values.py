@@ -211,6 +211,14 @@ class Pointer:
             self.to(U8).store(value.cast(U8), mask)
         elif value.lanes == 1 or (mask is None and self.lanes == 1):
             self.f.line(f"store {value}, {self}, align 1")
+        elif self.lanes == 1 and mask is not None and mask.name.startswith("<"):
+            # A known mask becomes plain stores. LLVM would turn one with a single lane into a scalar store itself, but
+            # of the wide type if the value was just narrowed.
+            start, count = 0, mask.name.count("true")
+            while start < count:
+                piece = 1 << (count - start).bit_length() - 1
+                (self + start).store(value.pick(range(start, start + piece)))
+                start += piece
         else:
             name = self._masked("store", "scatter", value.lanes)
             self.f.call(name, None, value, self._unaligned, self._mask(mask, value.lanes))
