@@ -35,7 +35,7 @@ class Builder:
     def __init__(self, matrix_type: np.dtype | None = None) -> None:
         self.matrix_type = matrix_type
         self.kernels: list[LoopKernel] = []
-        self._copies: dict[tuple[Expr, Shape, tuple[int, ...]], View] = {}
+        self._copies: dict[tuple[Expr, object, tuple[int, ...]], View] = {}
         self._ages: dict[object, int] = {}
 
     @property
@@ -86,7 +86,7 @@ class Builder:
 
     def copy(self, x: Tensor, order: Iterable[int]) -> Tensor:
         """`x` in a dense buffer whose axes run from slowest to fastest in `order`."""
-        key = x.expr, x.shape, tuple(order)
+        key = x.expr, (x.shape, x.reduced), tuple(order)
         if key not in self._copies:
             self._copies[key] = View.new(x.dtype, x.shape, key[2])
             self.write([self._copies[key]], [x])

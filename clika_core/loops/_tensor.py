@@ -173,6 +173,8 @@ def apply(op: str, *operands: Operand) -> Tensor:
     model = next(x for x in (*reversed(typed), operands[0]) if isinstance(x, Tensor))
     tensors = [x if isinstance(x, Tensor) else model.builder.number(x, model.dtype) for x in operands]
     dtype = BOOL if op in _COMPARISONS else model.dtype
+    if any(x.reduced for x in tensors):  # Simplifying might drop a reduction that the result still counts on.
+        return combine(tensors, functools.partial(expr, op, dtype))
     return combine(tensors, lambda *args: _simplified(op, dtype, args))
 
 

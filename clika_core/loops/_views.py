@@ -83,7 +83,7 @@ class Strides:
     def broadcast(self, shape: Sequence[Dim]) -> Strides:
         padded = ((),) * (len(shape) - len(self.axes)) + self.axes
         axes = (
-            axis if len(axis) > 1 else _axis(extent, axis[0].stride if axis else 0)
+            axis if len(axis) > 1 and extent != 1 else _axis(extent, axis[0].stride if axis else 0)
             for axis, extent in zip(padded, shape, strict=True)
         )
         return Strides(tuple(axes), self.offset)

@@ -124,3 +124,13 @@ def test_products_of_one_input_run_as_one_step():
     graph = clika.load(case.model(False))
     graph.run(next(case.feeds(False)), options=clika.ExecutionOptions(profile=True))
     assert [step.nodes for step in graph.executor.profile] == [("y", "y1", "y2")]
+
+
+def test_a_long_sum_stays_accurate():
+    case = Case("y = ReduceMean(x, down) y1 = ReduceMean(x)", x=fed(np.full((400_000, 17), 0.1, np.float32)), down=[0])
+    for result in case.compiled(False)[0]:
+        np.testing.assert_allclose(result, 0.1, rtol=1e-6)
+
+
+def test_equal_expressions_over_different_axes_are_stored_apart():
+    Case("a = Softmax<axis=0>(x) b = Softmax<axis=1>(x) y = MatMul(a, b)", x=normal(9, 9)).check(False)

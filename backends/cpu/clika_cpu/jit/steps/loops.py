@@ -10,11 +10,13 @@ import attrs
 from clika_core.loops import REDUCTIONS, Expr, Loop, Shape, Store, Strides, canonical, dims, strides_in, walk
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv
-from clika_cpu.jit.codegen.values import Index, Value
+from clika_cpu.jit.codegen.values import F32, F64, Index, Value
 
 # Elements in one piece of a long row, and tasks for each thread: enough to even out, few enough to stay cheap.
 CHUNK = 2048
 TASKS_PER_THREAD = 4
+# A float32 sum loses a little with every term, so a lane that may get more terms adds in float64.
+LONGEST_FLOAT_SUM = 1024
 
 
 def loop_step(loop: Loop, threads: int) -> LoopStep:
@@ -111,33 +113,38 @@ class _Emitter:
 
     def _row(self, point: Point) -> None:
         """Reductions that do not wait for each other share one pass."""
-        k, levels = self.k, dict[Expr, int]()
+        levels: dict[Expr, int] = {}
         for part in self.parts:
             levels[part] = max((levels[arg] for arg in part.args), default=0) + (part.op in REDUCTIONS)
         for level in range(1, max(levels.values()) + 1):
-            reductions = {
-                part: REDUCTIONS[part.op] for part in self.parts if part.op in REDUCTIONS and levels[part] == level
-            }
-            neutrals = {
-                r: k.constant(operations.neutral(op, r.dtype), r.dtype, self.lanes) for r, op in reductions.items()
-            }
-            totals = {reduction: k.variable(neutral) for reduction, neutral in neutrals.items()}
-            self._hoist(point, walk(reduction.args[0] for reduction in reductions), self.reduced)
-            for inner in self._sweep(point):
-                for reduction, op in reductions.items():
-                    term = inner.value(reduction.args[0])
-                    if inner.mask is not None and self.axis in self.reduced:
-                        term = k.select(inner.mask, term, neutrals[reduction])
-                    totals[reduction].set(operations.apply(op, totals[reduction].get(), term))
-            for reduction, op in reductions.items():
-                total = totals[reduction].get()
-                point.known[reduction] = operations.across(op, total) if self.axis in self.reduced else total
+            self._reduce(point, [part for part in self.parts if part.op in REDUCTIONS and levels[part] == level])
         if self.step.collapsed:
             point.store(self.step.stores)
             return
         self._hoist(point, self.parts, self.reduced)
         for inner in self._sweep(point):
             inner.store(self.step.stores)
+
+    def _reduce(self, point: Point, reductions: Sequence[Expr]) -> None:
+        k, along = self.k, self.axis in self.reduced
+        terms = dims.product(self.step.shape[self.step.kept :]) // (self.lanes if along else 1)
+        totals = {}
+        for reduction in reductions:
+            is_long_sum = reduction.op == "reduce_sum" and not dims.at_most(terms, LONGEST_FLOAT_SUM)
+            dtype = F64 if is_long_sum and reduction.dtype == F32 else reduction.dtype
+            neutral = k.constant(operations.neutral(REDUCTIONS[reduction.op], dtype), dtype, self.lanes)
+            totals[reduction] = REDUCTIONS[reduction.op], neutral, k.variable(neutral)
+        self._hoist(point, walk(reduction.args[0] for reduction in reductions), self.reduced)
+        for inner in self._sweep(point):
+            for reduction, (op, neutral, total) in totals.items():
+                term = inner.value(reduction.args[0]).cast(neutral.dtype)
+                if inner.mask is not None and along:
+                    term = k.select(inner.mask, term, neutral)
+                total.set(operations.apply(op, total.get(), term))
+        for reduction, (op, _, total) in totals.items():
+            point.known[reduction] = (operations.across(op, total.get()) if along else total.get()).cast(
+                reduction.dtype
+            )
 
     def _sweep(self, point: Point) -> Iterator[Point]:
         k, along = self.k, self.axis in self.reduced
