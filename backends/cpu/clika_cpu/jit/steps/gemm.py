@@ -30,6 +30,8 @@ BLOCK_POINTERS = 1 << 16
 # Weights up to this size stay in cache as a whole, so one task takes its rows through all of them.
 RESIDENT_BYTES = 160 << 10
 TASKS_PER_THREAD = 4
+# From this many columns on, a product of few rows is worth spreading over the threads by its panels.
+WIDE_COLUMNS = 128
 
 
 @attrs.frozen
@@ -56,7 +58,7 @@ def choose_vectors(arithmetic: Arithmetic, target: Target, columns: Dim, rows: D
     def cost(vectors: int) -> float:
         panels, tall = -(-width // (vectors * lanes)), heights[vectors]
         loads = (vectors + tall) / (vectors * tall)
-        uneven = -(-panels // threads) * threads / panels if height < 4 * tall and panels >= threads else 1
+        uneven = -(-panels // threads) * threads / panels if height < 4 * tall and width >= WIDE_COLUMNS else 1
         short = 1 + 1 / height if 0 < height % tall * vectors < 8 and height > 1 else 1
         return panels * vectors * (1 + 0.25 * loads + (vectors == 1) * 0.2) * (1 + (uneven - 1) / 2) * short
 
