@@ -22,7 +22,7 @@ class DiskCache:
     def get(self, key: str) -> bytes | None:
         with contextlib.suppress(OSError):
             path = self._path(key)
-            with path.open("rb") as file:
+            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
                 entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
             data = entry[_DIGEST_BYTES:]
             if entry[:_DIGEST_BYTES] == _digest(key, data):

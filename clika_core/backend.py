@@ -9,6 +9,7 @@ from clika_core._plugins.kernels import Kernel, KernelSet, WeightPacker
 from clika_core._plugins.partitions import Partition, PartitionCompiler, Program, StepTime, Weights
 from clika_core._plugins.placement import Backend, Device, Stream
 from clika_core._plugins.registry import register_plugin, unregister_plugin
+from clika_core._runtime.forking import hold_across_fork
 from clika_core._types import Array
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Value",
     "WeightPacker",
     "Weights",
+    "hold_across_fork",
     "invalid",
     "register_plugin",
     "unregister_plugin",

@@ -21,6 +21,7 @@ from clika_core._model.copying import copy_model
 from clika_core._model.graph import DEFAULT_IR_VERSION, Graph
 from clika_core._model.preparation import prepare, prepare_for_saving
 from clika_core._plugins.placement import Placement
+from clika_core._runtime import forking
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import CompileOptions, TensorSpec
 
@@ -62,6 +63,7 @@ class OnnxModel:
         self._graph: Graph | None = None
 
     @classmethod
+    @forking.postponed()
     def open(cls, source: Source) -> OnnxModel:
         """Read a path, an `hf://ORG/REPO/PATH.onnx` address, bytes, or an onnx.ModelProto, which is never modified."""
         return cls._holding(read_model(source))
@@ -149,6 +151,7 @@ class OnnxModel:
     def outputs(self) -> list[TensorSpec]:
         return [spec_of(value) for value in self._model.graph.outputs]
 
+    @forking.postponed()
     def compile(self, options: CompileOptions | None = None) -> ModelGraph:
         """Check the model and give a ModelGraph of it. Neither sees later changes to the other."""
         options = CompileOptions() if options is None else options
@@ -161,6 +164,7 @@ class OnnxModel:
         save_model(prepare_for_saving(self._model), path)
 
 
+@forking.postponed()
 @collector_paused()
 def load(
     source: Source, device: Placement | str = "cpu", *, optimize: bool = True, **compile_options: Any

@@ -10,6 +10,7 @@ from clika_core._nodes import Value
 from clika_core._planning.flat import Scope
 from clika_core._planning.tracing import Tracer
 from clika_core._shapes.context import Context
+from clika_core._shapes.dims import TooComplex
 
 
 def analyze(model: ir.Model) -> dict[ir.Value, Value]:
@@ -18,6 +19,17 @@ def analyze(model: ir.Model) -> dict[ir.Value, Value]:
     graph = scope.convert(model.graph, {value.name or "" for value in model.graph.inputs})
     try:
         trace = Tracer(Context(sound=True), {}).trace(graph, [spec_of(value) for value in model.graph.inputs])
-    except ClikaError:
+    except (ClikaError, TooComplex):
         return dict(scope.values)
     return {source: trace.values.get(value, value) for source, value in scope.values.items()}
+
+
+def declare_outputs(model: ir.Model) -> None:
+    """Give each output without a type, such as an inner value asked for by name, the one that the graph implies."""
+    undeclared = [value for value in model.graph.outputs if value.type is None]
+    facts = analyze(model) if undeclared else {}
+    for value in undeclared:
+        if (known := facts.get(value)) is not None and known.dtype is not None:
+            value.type = ir.TensorType(ir.DataType.from_numpy(known.dtype))
+            if known.shape is not None:
+                value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known.shape])

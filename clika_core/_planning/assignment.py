@@ -37,12 +37,13 @@ class Assigner:
         self._compilers = {
             place: registry.compilers(place.backend) if options.jit or place != self.host else [] for place in places
         }
+        self._is_limited = options.memory_limit is not None
         self._bodies: dict[tuple[object, ...], FlatGraph | None] = {}
 
     @property
     def compiles(self) -> bool:
         """Whether anyone has a use for shapes."""
-        return any(self._compilers.values()) or self.device != self.host
+        return any(self._compilers.values()) or self.device != self.host or self._is_limited
 
     def assign(self, node: Node) -> Assignment:
         first = self._on(self.device, node)

@@ -26,6 +26,8 @@ def of_shapes(node: Node) -> list[Array] | None:
     x = node.input(0) if node.operator in ("Shape", "Size") else None
     if x is None or x.shape is None or not node.attributes.keys() <= {"start", "end"}:
         return None
+    if not all(isinstance(bound, int) for bound in node.attributes.values()):
+        return None
     if node.op_type == "Size":
         return [contents.as_content([dims.product(x.shape)], ())]
     sizes = x.shape[node.attributes.get("start") : node.attributes.get("end")]

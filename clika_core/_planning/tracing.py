@@ -12,10 +12,10 @@ import numpy as np
 from clika_core._errors import ClikaError, invalid
 from clika_core._limits import MAX_NESTING, MAX_RANK
 from clika_core._nodes import Node, Value
-from clika_core._planning import folding, schemas
+from clika_core._planning import folding, schemas, signatures
 from clika_core._planning.evaluate import evaluate_node
 from clika_core._planning.flat import FlatGraph
-from clika_core._shapes import contents
+from clika_core._shapes import contents, dims
 from clika_core._shapes.assumptions import ShapeError, Undecided
 from clika_core._shapes.context import Context, Fact
 from clika_core._shapes.dims import Dim, Sym
@@ -169,7 +169,7 @@ class Tracer:
     def _infer(self, node: Node) -> bool:
         """Apply the operator's shape rule, if it has one and the inputs are known."""
         rule = all_rules().get(node.operator)
-        if rule is None or self._types_only or rule.refusal(node):
+        if rule is None or self._types_only or rule.refusal(node) or not signatures.fits(node):
             return False
         facts: list[Fact | None] = []
         for value in node.inputs:
@@ -179,12 +179,14 @@ class Tracer:
             facts.append(value and Fact(value.dtype, value.shape, value))  # type: ignore[arg-type]
         try:
             inferred = rule.bind(node.attributes, len(node.outputs))(self._context, *facts)
-        except Undecided:
+        except (Undecided, dims.TooComplex):
             return False
         except (ShapeError, TypeError, AttributeError) as error:  # The last two: a required input is missing.
             raise invalid(f"{node}: {error}") from error
         if any(value is not None for value in node.outputs[len(inferred.outputs) :]):
             return False
+        if not all(dims.is_simple(dim) for _, shape in inferred.outputs for dim in shape):
+            return False  # A plain kernel computes it, and its sizes become fresh symbols.
         node.resolved = inferred.resolved
         for value, (dtype, shape) in zip(node.outputs, inferred.outputs, strict=False):
             if len(shape) > MAX_RANK:
@@ -200,6 +202,8 @@ class Tracer:
             if arrays is None and inferred:
                 arrays = contents.derive(self._context, node, evaluate_node)
         except ClikaError:  # The run reports it, if the node is reached.
+            return False
+        except dims.TooComplex:
             return False
         for value, array in zip(node.outputs, arrays or (), strict=False):
             if value is not None:

@@ -51,7 +51,10 @@ class StepTime:
 
 
 class Program(Protocol):
-    """A compiled partition. Many threads may call it at once."""
+    """A compiled partition. Many threads may call it at once.
+
+    If it has a method `memory_needed(sizes)`, a run whose `memory_limit` lacks that many bytes never calls it.
+    """
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
         """Return fresh outputs. `sizes` has the symbols' values, and is often the same object while they repeat.

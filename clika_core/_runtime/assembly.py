@@ -15,14 +15,15 @@ from clika_core._planning import ordering
 from clika_core._planning.assignment import Assigner, Assignment
 from clika_core._planning.evaluate import failure_of
 from clika_core._planning.flat import FlatGraph, subgraphs
-from clika_core._planning.tracing import READ, Trace
+from clika_core._planning.tracing import READ, Trace, sizes_in
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import Partition, PartitionCompiler
 from clika_core._plugins.placement import Device
-from clika_core._runtime import tensors
+from clika_core._runtime import budget, steps, tensors
+from clika_core._runtime.extents import Extents, is_hopeless, wide_operands
 from clika_core._runtime.plan import Plan
 from clika_core._runtime.reports import NodePlacement, Transfer
-from clika_core._runtime.steps import Checkpoint, KernelCall, ProgramCall, Run, Step, from_sizes, release_early
+from clika_core._runtime.steps import Checkpoint, KernelCall, ProgramCall, Run, Step
 from clika_core._runtime.weights import WeightStore
 from clika_core._shapes import dims
 from clika_core._shapes.assumptions import Guard
@@ -39,6 +40,8 @@ class Workshop:
     assigner: Assigner
     options: CompileOptions
     weights: Mapping[Device, WeightStore]
+    #: Refuses if the model's file has changed, before planning reads constants from it.
+    check_file: Callable[[], None]
 
 
 class Assembly:
@@ -49,6 +52,7 @@ class Assembly:
         reads = {node for node in needs if node.operator == f"clika.{READ}"}
         for node in reads:
             trace.stages[node][0].value.content = None  # From here on it is an ordinary tensor.
+        self._limit = min(workshop.options.memory_limit or MAX_TENSOR_BYTES, MAX_TENSOR_BYTES)
         self._assignments = {node: workshop.assigner.assign(node) for node in needs if node not in reads}
         self._order = ordering.schedule(needs, self._group)
         self.problems = [(node, a.reason) for node, a in self._assignments.items() if a.worker is None]
@@ -65,13 +69,17 @@ class Assembly:
         self._transfers: list[Transfer] = []
         self._compiled: set[Value] = set()
         self._uses = Counter(v for node in self._order for v in (*node.inputs, *node.captures)) + Counter(trace.outputs)
-        checkpoints = self._checkpoints()
+        results = (value for node in self._order for value in node.outputs if value is not None)
+        kinds = [*{(value.shape, value.dtype): value for value in results if value.shape}.values()]
+        checkpoints = self._checkpoints(kinds)
+        positions = {value: position for position, value in enumerate(trace.inputs)}
+        checked = [positions[binding.value] for binding in trace.stages[None]]
+        if any(is_hopeless(value, self._limit) for value in kinds):
+            return Plan(self._slots, [Step(steps.misfit, [], [])], [], checkpoints[None], checked, {}, [], 0, [])
         for _, group in itertools.groupby(self._order, self._group):
             self._add_group(list(group), checkpoints)
         outputs = [self._fresh(value) for value in trace.outputs]
-        release_early(self._steps, outputs)
-        positions = {value: position for position, value in enumerate(trace.inputs)}
-        checked = [positions[binding.value] for binding in trace.stages[None]]
+        steps.release_early(self._steps, outputs)
         devices = (self._assignments[node].device for node in self._order if node in self._assignments)
         partitions = sum(1 for _ in itertools.groupby(devices))
         report = self._placements, self._transfers, partitions, self.fallbacks
@@ -82,28 +90,31 @@ class Assembly:
         compiled = isinstance(assignment.worker, PartitionCompiler)
         return id(assignment.device), id(assignment.worker) if compiled else None
 
-    def _checkpoints(self) -> dict[Node | None, Checkpoint]:
+    def _checkpoints(self, kinds: Sequence[Value]) -> dict[Node | None, Checkpoint]:
         """Each guard and size limit goes to the stage that runs last among those of its symbols."""
         trace = self._trace
         binders = list(trace.stages)
         position = {node: i for i, node in enumerate([None, *self._order])}
 
-        def last_binder(dim: dims.Dim) -> Node | None:
-            stages = (binders[trace.context.stages[name]] for name in dims.symbols_of(dim))
+        def last_binder(*sizes: dims.Dim) -> Node | None:
+            stages = (binders[trace.context.stages[name]] for dim in sizes for name in dims.symbols_of(dim))
             return max(stages, key=position.__getitem__, default=None)
 
         guards: dict[Node | None, list[Guard]] = {binder: [] for binder in binders}
-        limited: dict[Node | None, dict[dims.Dim, str]] = {binder: {} for binder in binders}
+        extents = {binder: Extents(self._limit) for binder in binders}
         for guard in trace.context.guards:
             guards[last_binder(guard[0])].append(guard)
-        results = (value for node in self._order for value in node.outputs if value is not None)
-        kinds = {(value.shape, value.dtype): value.name for value in results if value.shape}
-        for (shape, dtype), name in kinds.items():
-            assert shape is not None and dtype is not None
-            for count in (dims.product(shape) * dtype.itemsize, *shape):
-                limited[last_binder(count)].setdefault(count, name)
-        limit = min(self._workshop.options.memory_limit or MAX_TENSOR_BYTES, MAX_TENSOR_BYTES)
-        return {node: Checkpoint(trace.stages[node], guards[node], limited[node], limit) for node in binders}
+        for value in kinds:
+            assert value.shape is not None and value.dtype is not None
+            count = dims.product(value.shape) * value.dtype.itemsize
+            extents[last_binder(*value.shape)].counts.setdefault(count, value.name)
+        read = [value for node in self._order for value in node.inputs if value is not None]
+        for shape in {value.shape for value in (*kinds, *read) if value.shape}:
+            extents[last_binder(*shape)].shapes.append(shape)
+        for dim in {dim for value in (*kinds, *read) for dim in sizes_in(value)}:
+            for operand in wide_operands(dim):
+                extents[last_binder(operand)].operands[operand] = None
+        return {node: Checkpoint(trace.stages[node], guards[node], extents[node]) for node in binders}
 
     def _add_group(self, nodes: list[Node], checkpoints: Mapping[Node | None, Checkpoint]) -> None:
         first = self._assignments.get(nodes[0])
@@ -187,7 +198,7 @@ class Assembly:
             places[device] = self._constant(self._workshop.weights[home].resident(value.constant))
             return places[device]
         if not places:
-            places[self._host] = self._add(from_sizes(value), [], 1)[0]
+            places[self._host] = self._add(steps.from_sizes(value), [], 1)[0]
         source, slot = next(iter(places.items()))
         if source != device and not self._device.is_host:
             move, accelerator = tensors.to_host if device.is_host else tensors.to_device, self._device
@@ -205,7 +216,12 @@ class Assembly:
             self._compiled.remove(value)
             return slot
         device = self._device
-        return self._add(lambda values, _: [tensors.copy_of(values[0], device)], [slot], 1)[0]
+
+        def copy(values: list[Any], _: Run) -> list[Any]:
+            budget.require_room_for_copies(values)
+            return [tensors.copy_of(values[0], device)]
+
+        return self._add(copy, [slot], 1)[0]
 
     def _constant(self, tensor: Any) -> int:
         self._slots.append(tensor)
@@ -213,7 +229,9 @@ class Assembly:
 
     def _add(self, compute: Callable[[list[Any], Run], Sequence[Any]], reads: list[int], count: int) -> list[int]:
         writes = [self._constant(None) for _ in range(count)]
-        self._steps.append(Step(compute, reads, writes))
+        self._steps.append(
+            Step(budget.metered(compute) if self._workshop.options.memory_limit else compute, reads, writes)
+        )
         return writes
 
     def _record(self, node: Node, kernel: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import threading
@@ -14,13 +15,14 @@ import onnx_ir as ir
 from numpy import ndarray
 
 from clika_core._errors import invalid
+from clika_core._files.weights import check_weights_unchanged
 from clika_core._nodes import Node
 from clika_core._planning.assignment import Assigner
 from clika_core._planning.flat import Scope
 from clika_core._plugins.partitions import StepTime
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
-from clika_core._runtime import forking, records, tensors
+from clika_core._runtime import budget, forking, records, tensors
 from clika_core._runtime.assembly import Workshop
 from clika_core._runtime.feeds import Interface
 from clika_core._runtime.reports import NodePlacement, PlacementReport
@@ -42,19 +44,20 @@ class Engine:
         assigner = Assigner(registry, device, options)
         weights = {place: WeightStore(place, registry.packers(place.backend)) for place in (device, assigner.host)}
         options = attrs.evolve(options, threads=options.threads or available_cpus())
-        self._model, self._workshop = model, Workshop(assigner, options, weights)
+        self._model = model
+        self._workshop = Workshop(assigner, options, weights, functools.partial(check_weights_unchanged, model))
         self.device, self.stream = device, stream
         self.interface = Interface(model.graph)
         self._names = self.interface.input_names
         self._plain = device == assigner.host and all(s.kind == "tensor" for s in self.interface.inputs)
-        self._plain &= all(spec.dtype != object for spec in self.interface.inputs)
+        self._plain &= all(spec.dtype != object for spec in self.interface.inputs) and not options.memory_limit
         self.local = threading.local()
-        self.after_fork()
+        self._after_fork()
         forking.watch(self)
         if fallbacks := sorted({node.operator for node in self.rank(ranks)}):
             warnings.warn(f"{device} lacks {', '.join(fallbacks)}: these run on the CPU", RuntimeWarning, stacklevel=4)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         #: One entry for each call in progress.
         self.running: list[None] = []
 
@@ -62,7 +65,7 @@ class Engine:
         """The same plans and weights, serving on another stream of the device."""
         twin = copy.copy(self)
         twin.stream = stream
-        twin.after_fork()
+        twin._after_fork()
         forking.watch(twin)
         return twin
 
@@ -92,7 +95,8 @@ class Engine:
                 key = tuple([(x.shape, x.dtype) if type(x) is ndarray else None for x in given])
                 if (route := session.routes.get(key)) is not None:
                     return session.run(given, None, route)
-        with self.device.activate(self.stream):
+        limit = self._workshop.options.memory_limit
+        with self.device.activate(self.stream), budget.limited(limit) if limit else contextlib.nullcontext():
             return self._run_checked(inputs, bound, options)
 
     def _run_checked(self, inputs: Any, bound: Any, options: ExecutionOptions | None) -> list[Any]:

@@ -12,11 +12,13 @@ import attrs
 import onnx_ir as ir
 
 from clika_core._errors import ClikaError, Status, invalid
+from clika_core._files.weights import check_weights_unchanged
 from clika_core._files.writing import dump_model, restore_model
 from clika_core._model.copying import copy_model
 from clika_core._optimizer.driver import optimize
 from clika_core._optimizer.options import OptimizeOptions
 from clika_core._optimizer.report import OptimizeReport
+from clika_core._planning.analysis import declare_outputs
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
 from clika_core._runtime import forking
@@ -41,16 +43,18 @@ class _Contents:
 class ModelGraph:
     """A model on its way to a device, or serving there. Get one from `clika.load` or `OnnxModel.compile`."""
 
+    @forking.postponed()
     def __init__(self, model: ir.Model, options: CompileOptions) -> None:
         registry = installed()
+        declare_outputs(model)
         self._adopt(_Contents(model, options, [*registry.transforms()], registry.resolve("cpu")[0]), None)
 
     def _adopt(self, contents: _Contents | None, engine: Engine | None) -> None:
         self._contents, self._engine = contents, engine
-        self.after_fork()
+        self._after_fork()
         forking.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
     @property
@@ -98,6 +102,7 @@ class ModelGraph:
         self._finalized()
         return Executor(self)
 
+    @forking.postponed()
     def optimize(self, options: OptimizeOptions | None = None) -> OptimizeReport:
         """Repeat the transforms until nothing changes. One that fails is undone and skipped."""
         options = options or OptimizeOptions()
@@ -105,6 +110,7 @@ class ModelGraph:
             contents = self._held()
             if self.is_finalized:
                 raise ClikaError(Status.FAILED_PRECONDITION, "a finalized graph cannot be optimized any more")
+            check_weights_unchanged(contents.model)
             model = _specialized(contents) if options.specialize else contents.model
             contents.model, report = optimize(model, contents.transforms, options)
             return report
@@ -136,8 +142,8 @@ class ModelGraph:
         while True:
             engine = self._engine or self._finalized()
             running = engine.running
-            running.append(None)
             try:
+                running.append(None)  # Inside, so that Ctrl-C cannot come between this and the `finally`.
                 if engine is self._engine:  # Else `to` or `close` came between, and may not have seen this call.
                     return engine.run(inputs, bound_outputs, options)
             except ClikaError:
@@ -225,6 +231,7 @@ class ModelGraph:
         return engine.interface if engine else Interface(self._held().model.graph)
 
 
+@forking.postponed()
 def _build(contents: _Contents, device: Device, stream: Stream | None, ranks: dict[int, int]) -> Engine:
     try:
         return Engine(contents.model, contents.options, device, stream, ranks)

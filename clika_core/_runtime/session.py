@@ -18,8 +18,9 @@ from clika_core._plugins.partitions import StepTime
 from clika_core._runtime import forking, tensors
 from clika_core._runtime.assembly import Assembly, BodyBinder, Workshop
 from clika_core._runtime.plan import Plan, Runner
-from clika_core._runtime.steps import Miss, Run, sight
+from clika_core._runtime.steps import Misfit, Miss, Run, sight
 from clika_core._shapes.context import Context
+from clika_core._shapes.dims import TooComplex
 from clika_core._types import TensorSpec
 
 # Past this many plans, or attempts in one run, the plan that assumes nothing takes over.
@@ -47,10 +48,10 @@ class Session:
         self._bodies: dict[FlatGraph, Session] = {}
         #: By the inputs' shapes and types.
         self.routes: dict[tuple[Any, ...], Route] = {}
-        self.after_fork()
+        self._after_fork()
         forking.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
     @property
@@ -92,10 +93,12 @@ class Session:
                 break
             tried.add(plan)
             seen = plan.provisional
-            sizes = plan.admit(inputs) if seen is None or all(x in seen for x in self.graph.inputs) else None
             try:
+                sizes = plan.admit(inputs) if seen is None or all(x in seen for x in self.graph.inputs) else None
                 if sizes is not None:
                     return self._serve(plan, inputs, sizes, times)
+            except Misfit:
+                break
             except Miss as miss:
                 hints |= miss.sightings
             if seen is not None:
@@ -118,6 +121,7 @@ class Session:
             self._plans.sort(key=lambda other: other is not plan)
         return outputs
 
+    @forking.postponed()
     def _new_plan(self, hints: Mapping[Value, Sighting]) -> Plan | None:
         """None leaves the run to the general plan."""
         if not self._workshop.assigner.compiles:
@@ -125,6 +129,8 @@ class Session:
         context = Context()
         try:
             assembly = self._assemble(hints, context=context)
+        except TooComplex:
+            return self._give_up()
         except ClikaError:
             # The error is certain only if it rests on no guess.
             if not any(context.stages.values()) and (hints or not context.guards):
@@ -139,28 +145,35 @@ class Session:
             plan = assembly.build()
         except (ClikaError, MemoryError):
             raise
+        except TooComplex:
+            return self._give_up()
         except Exception as error:
             message = f"compiling failed, so plain kernels run instead: {type(error).__name__}: {error}"
             warnings.warn(message, PlanningWarning, stacklevel=2)
-            self._plans = [self._general_plan()] * MAX_PLANS
-            return self._plans[0]
+            return self._give_up()
         plan.provisional = set(hints) if context.wants_hints else None
         self._plans.insert(0, plan)
         return plan
 
+    def _give_up(self) -> Plan:
+        self._plans = [self._general_plan()] * MAX_PLANS
+        return self._plans[0]
+
     def _general_plan(self) -> Plan:
         with self._lock:
             if self._general is None:
-                assembly = self._assemble({}, general=True)
-                if assembly.problems:
-                    raise self._workshop.assigner.refusal(assembly.problems)
-                self._general = assembly.build()
+                with forking.postponed():
+                    assembly = self._assemble({}, general=True)
+                    if assembly.problems:
+                        raise self._workshop.assigner.refusal(assembly.problems)
+                    self._general = assembly.build()
             return self._general
 
     def _assemble(
         self, hints: Mapping[Value, Sighting], *, general: bool = False, context: Context | None = None
     ) -> Assembly:
         """A function body that the device cannot take in full is no gain: its node falls back, or is refused, whole."""
+        self._workshop.check_file()
         whole: set[int] = set()
 
         def expand(origin: Node, node: Node) -> FlatGraph | None:

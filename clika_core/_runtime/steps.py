@@ -10,11 +10,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from clika_core._errors import ClikaError, Status
 from clika_core._nodes import Node, Value
 from clika_core._planning.evaluate import call_kernel
 from clika_core._planning.tracing import Binding, Sighting
 from clika_core._plugins.partitions import Program, StepTime
+from clika_core._runtime.extents import Extents
 from clika_core._shapes import dims
 from clika_core._shapes.assumptions import Guard
 from clika_core._shapes.contents import MAX_ELEMENTS
@@ -28,6 +28,8 @@ class Run:
     sizes: Mapping[str, int]
     times: list[StepTime] | None
     sightings: dict[Value, Sighting] = attrs.Factory(dict)
+    #: The run's copy of the sizes that it started with, once a checkpoint has more to add.
+    own_sizes: dict[str, int] | None = None
 
 
 class Miss(Exception):
@@ -35,6 +37,10 @@ class Miss(Exception):
 
     def __init__(self, sightings: dict[Value, Sighting]) -> None:
         self.sightings = sightings
+
+
+class Misfit(Miss):
+    """The run has sizes that only plain kernels can take, so a new plan would not help."""
 
 
 @attrs.define(eq=False)
@@ -57,17 +63,14 @@ def sight(value: Any) -> Sighting:
 class Checkpoint:
     """Gives symbols their values, then checks the guards and size limits that this completes."""
 
-    def __init__(
-        self, bindings: Sequence[Binding], guards: Sequence[Guard], tensors: Mapping[dims.Dim, str], limit: int
-    ) -> None:
-        self.bindings = bindings
+    def __init__(self, bindings: Sequence[Binding], guards: Sequence[Guard], extents: Extents) -> None:
+        self.bindings, self._extents = bindings, extents
         self._guards = dims.evaluator(dim for dim, _ in guards)
         self._relations = [_RELATIONS[relation] for _, relation in guards]
-        self._bytes, self._tensors = dims.evaluator(tensors), list(tensors.values())
-        self._limit = limit
 
-    def admit(self, values: Sequence[Any], known: Mapping[str, int]) -> dict[str, int] | None:
-        sizes = dict(known)
+    def admit(self, values: Sequence[Any], sizes: dict[str, int]) -> dict[str, int] | None:
+        """Add to `sizes`, and return them if the guards hold."""
+        has_empty = False
         for binding, value in zip(self.bindings, values, strict=True):
             expected = binding.value
             if binding.elements is not None:
@@ -81,20 +84,18 @@ class Checkpoint:
                     if len(value.shape) != len(binding.sizes):
                         return None
                     sizes.update(zip(binding.sizes, value.shape, strict=True))
+                    has_empty |= 0 in value.shape
         if not all(holds(gap, 0) for holds, gap in zip(self._relations, self._guards(sizes), strict=True)):
             return None
-        for count, name in zip(self._bytes(sizes), self._tensors, strict=True):
-            if count > self._limit:
-                message = f"value {name!r} would take {count} bytes, and the limit is {self._limit}"
-                raise ClikaError(Status.RESOURCE_EXHAUSTED, message)
+        if not self._extents.admit(sizes, has_empty):
+            raise Misfit({})
         return sizes
 
     def __call__(self, values: list[Any], run: Run) -> Sequence[Any]:
         run.sightings.update((binding.origin, sight(x)) for binding, x in zip(self.bindings, values, strict=True))
-        sizes = self.admit(values, run.sizes)
-        if sizes is None:
+        run.sizes = run.own_sizes = run.own_sizes or dict(run.sizes)
+        if self.admit(values, run.own_sizes) is None:
             raise Miss(run.sightings)
-        run.sizes = sizes
         return ()
 
 
@@ -146,6 +147,10 @@ def from_sizes(value: Value) -> Callable[[list[Any], Run], Sequence[Any]]:
     assert value.content is not None
     elements, shape, dtype = dims.evaluator(value.content.flat), value.content.shape, value.dtype
     return lambda _, run: [np.array(elements(run.sizes), dtype).reshape(shape)]
+
+
+def misfit(values: list[Any], run: Run) -> Sequence[Any]:
+    raise Misfit({})
 
 
 def release_early(steps: Sequence[Step], kept: Iterable[int]) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import attrs
 
-from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim, Sym
 from clika_core.loops._expressions import Expr, walk
 from clika_core.loops._views import Buffer, Strides, View
+
+_SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 
 
 class Signature:
@@ -17,21 +19,24 @@ class Signature:
 
     def __init__(self, description: object) -> None:
         self.pointers: dict[tuple[Buffer, Dim], int] = {}
-        self._names: set[str] = set()
+        self._names: dict[str, int] = {}
         self._numbers: dict[Expr, int] = {}
         self._lines: list[str] = []
         self._lines.append(self._describe(description))
         self.text = "\n".join(self._lines)
-        self.symbols = sorted(self._names)
+        self.symbols = list(self._names)
 
     def position(self, view: View) -> int:
         """Of the pointer to the view's first element."""
         return self.pointers[view.buffer, view.strides.offset]
 
+    def _numbered(self, symbol: re.Match[str]) -> str:
+        """By its first use, so that the same loop over other symbols is the same code."""
+        return f"{symbol[0][0]}{self._names.setdefault(symbol[0], len(self._names))}"
+
     def _describe(self, item: Any) -> str:
         if isinstance(item, Sym):
-            self._names |= dims.symbols_of(item)
-            return item.text
+            return _SYMBOL.sub(self._numbered, item.text)
         if isinstance(item, tuple | list):
             return f"({','.join([str(part) if type(part) is int else self._describe(part) for part in item])})"
         if isinstance(item, View):

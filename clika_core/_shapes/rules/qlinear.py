@@ -49,9 +49,14 @@ def arithmetic(c: Context, *inputs: Fact | None) -> Inferred:
     return _through_floats(c, elementwise.arithmetic, 2, inputs)
 
 
-@rule("QLinearSigmoid", "QLinearLeakyRelu", domain="com.microsoft")
-def activation(c: Context, *inputs: Fact | None, **attributes: Any) -> Inferred:
-    return _through_floats(c, elementwise.unary, 1, inputs, **attributes)
+@rule("QLinearSigmoid", domain="com.microsoft")
+def sigmoid(c: Context, *inputs: Fact | None) -> Inferred:
+    return _through_floats(c, elementwise.unary, 1, inputs)
+
+
+@rule("QLinearLeakyRelu", domain="com.microsoft")
+def leaky_relu(c: Context, *inputs: Fact | None, alpha: float = 0.01) -> Inferred:
+    return _through_floats(c, elementwise.unary, 1, inputs, alpha=alpha)
 
 
 @rule("QLinearSoftmax", domain="com.microsoft")

@@ -1,0 +1,91 @@
+"""Holds a run to its `memory_limit`. A graph without one never comes here."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from clika_core._errors import ClikaError, Status
+from clika_core._runtime.steps import ProgramCall, Run
+
+Compute = Callable[[list[Any], Run], Sequence[Any]]
+
+
+class _Ledger:
+    """The results that a run and its subgraphs have made, for as long as anything refers to them."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._held = limit, 0
+        self._entries: dict[int, weakref.ref[Any]] = {}
+
+    def require(self, more: int) -> None:
+        if self._held + more > self._limit:
+            message = f"this run needs at least {self._held + more} bytes, and memory_limit is {self._limit}"
+            raise ClikaError(Status.RESOURCE_EXHAUSTED, message)
+
+    def charge(self, results: Sequence[Any], arguments: Sequence[Any]) -> None:
+        """A view costs nothing, unless it is all that keeps its base alive."""
+        given = {id(owner) for owner, _ in _owners(arguments)}
+        for owner, size in _owners(results):
+            if id(owner) not in given and id(owner) not in self._entries:
+                self._enter(owner, size)
+        self.require(0)
+
+    def _enter(self, owner: Any, size: int) -> None:
+        key = id(owner)
+
+        def release(_: object) -> None:
+            self._held -= size
+            self._entries.pop(key, None)
+
+        self._entries[key] = weakref.ref(owner, release)
+        self._held += size
+
+
+def _owners(values: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _owners(value)
+        elif hasattr(value, "nbytes"):
+            owner = value
+            while type(owner) is np.ndarray and type(owner.base) is np.ndarray:
+                owner = owner.base
+            yield owner, owner.nbytes
+
+
+_ledger: contextvars.ContextVar[_Ledger] = contextvars.ContextVar("ledger")
+
+
+@contextlib.contextmanager
+def limited(limit: int) -> Iterator[None]:
+    token = _ledger.set(_Ledger(limit))
+    try:
+        yield
+    finally:
+        _ledger.reset(token)
+
+
+def metered(compute: Compute) -> Compute:
+    """A program that can tell its need is refused beforehand; anything else once its results exist."""
+    need = getattr(compute.program, "memory_needed", None) if isinstance(compute, ProgramCall) else None
+
+    def step(arguments: list[Any], run: Run) -> Sequence[Any]:
+        ledger = _ledger.get()
+        if need is not None:
+            ledger.require(need(run.sizes))
+        results = compute(arguments, run)
+        ledger.charge(results, arguments)
+        return results
+
+    return step
+
+
+def require_room_for_copies(values: list[Any]) -> None:
+    """A broadcast view is small until it is copied."""
+    if (ledger := _ledger.get(None)) is not None:
+        ledger.require(sum(getattr(value, "nbytes", 0) for value in values))
