@@ -6,14 +6,14 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from clika_core._errors import ClikaError, invalid
-from clika_core._nodes import Node
+from clika_core._nodes import Node, Value
 from clika_core._plugins.partitions import Partition, PartitionCompiler, StepTime
 from clika_core._plugins.placement import Device
 from clika_core.gpu._device import Accelerator
@@ -26,13 +26,13 @@ from clika_core.gpu._workspace import Workspace
 from clika_core.loops import Buffer, Loop, LoopKernel, dims, plan_memory
 
 MAX_BINDINGS = 64
-_INDEXING = ("Gather", "Scatter", "Embed", "Rotary", "Loss")
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen
 class Binding:
     """All that follows from one set of sizes."""
 
+    key: Hashable
     calls: Sequence[Call]
     slot_bytes: list[int]
     output_shapes: Sequence[tuple[int, ...]]
@@ -83,7 +83,7 @@ class Program:
         self._kernels = [kernel for kernel, part in parts.items() for _ in part]
         self._executable = Executable(steps, device.target, device.build)
         self._place_buffers(steps)
-        self._bindings: dict[tuple[tuple[str, int], ...], Binding] = {}
+        self._bindings: dict[Hashable, Binding] = {}
         self._workspace.clear()
 
     def _place_buffers(self, steps: Sequence[Step]) -> None:
@@ -109,7 +109,7 @@ class Program:
             offsets = self._plan.offsets(self._demands(sizes).tolist(), 1)
             slot_bytes = [end - start for start, end in itertools.pairwise(offsets)]
             shapes = [shape(sizes) for shape in self._output_shapes]
-            self._bindings[key] = Binding(self._executable.bind(sizes), slot_bytes, shapes)
+            self._bindings[key] = Binding(key, self._executable.bind(sizes), slot_bytes, shapes)
         return self._bindings[key]
 
     def _run(self, inputs: list[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
@@ -118,7 +118,7 @@ class Program:
         outputs = [device.empty(shape, buffer.dtype) for shape, buffer in kinds]
         # A replay must copy the inputs and outputs, which pays only where there are more launches than copies.
         may_replay = device.can_capture and times is None and len(binding.calls) > len(inputs) + len(outputs) + 1
-        if may_replay and workspace.is_repeated(binding):
+        if may_replay and workspace.is_repeated(binding.key):
             self._replay(binding, inputs, outputs)
         else:
             ends = [device.locate(tensor)[0] for tensor in (*inputs, *outputs)]
@@ -145,7 +145,7 @@ class Program:
         for tensor, block in zip(inputs, blocks[slots:], strict=False):
             device.move(block, device.locate(tensor)[0], tensor.nbytes)
         memory = [workspace.fault, *self._weights, *blocks]
-        workspace.recording(binding, lambda: self._enqueue(binding.calls, memory))()
+        workspace.recording(binding.key, lambda: self._enqueue(binding.calls, memory))()
         for tensor, block in zip(outputs, blocks[slots + len(inputs) :], strict=True):
             device.move(device.locate(tensor)[0], block, tensor.nbytes)
 
@@ -164,8 +164,15 @@ class Program:
 
 
 def _bad_index(kernel: LoopKernel, index: int, size: int) -> ClikaError:
-    suspects = [node for node in kernel.nodes if any(word in node.op_type for word in _INDEXING)] or kernel.nodes
-    return invalid(f"{' or '.join(map(str, suspects))}: index {index} is out of range for an axis of size {size}")
+    """Of the nodes that were fused into the kernel, those that take integers from data can be the cause."""
+
+    def is_index(x: Value | None) -> bool:
+        return x is not None and x.dtype in (np.int32, np.int64) and x.constant is None and x.content is None
+
+    suspects = [node for node in kernel.nodes if any(map(is_index, node.inputs[1:]))]
+    return invalid(
+        f"{' or '.join(map(str, suspects or kernel.nodes))}: index {index} is out of range for an axis of size {size}"
+    )
 
 
 def _declines(node: Node, device: Device) -> str | None:

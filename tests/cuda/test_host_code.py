@@ -143,5 +143,5 @@ def test_running_out_of_memory_leaves_the_graph_usable_and_closing_frees_it(stat
             with refused("RESOURCE_EXHAUSTED", "cuda:0"):
                 serves_layers(graph, rows)
             serves_layers(graph, times=4)
-    gc.collect()
+    gc.collect()  # The refusals' tracebacks hold their inputs.
     assert machine.bytes_in_use() == before

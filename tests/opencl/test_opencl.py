@@ -47,6 +47,13 @@ def test_arrays_of_another_context_go_in_and_out(device, queue):
     assert not block.get()[:, 1::2].any()
 
 
+def test_arrays_without_a_queue_are_ordered_by_their_events(device, queue):
+    x, z = (arrays.to_device(queue, array).with_queue(None) for array in (X, np.zeros_like(X)))
+    with clika.load(affine(), queue) as graph:
+        graph.run({"x": x, "b": x}, {"z": z})
+    equal([z.get(cl.CommandQueue(queue.context))], [X * W + X])
+
+
 def test_a_run_waits_for_the_queue_of_its_inputs(device, queue):
     other, gate = cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
     x, source = arrays.to_device(other, np.zeros_like(X)), arrays.to_device(other, X)
