@@ -14,7 +14,7 @@ from clika_core._limits import MAX_NESTING, MAX_RANK
 from clika_core._nodes import Node, Value
 from clika_core._planning import folding, schemas, signatures
 from clika_core._planning.evaluate import evaluate_node
-from clika_core._planning.flat import FlatGraph
+from clika_core._planning.flat import FlatGraph, subgraphs
 from clika_core._shapes import contents, dims
 from clika_core._shapes.assumptions import ShapeError, Undecided
 from clika_core._shapes.context import Context, Fact
@@ -143,10 +143,22 @@ class Tracer:
             return self._inline(body, node.inputs, node, depth)
         self._nodes.append(node)
         if not inferred:
-            for value, claim in zip(node.outputs, schemas.claims(node), strict=True):
+            for value, claim in zip(node.outputs, self._claims(node), strict=True):
                 if value is not None:
                     self._bind(value, claim, node)
         return node.outputs
+
+    def _claims(self, node: Node) -> list[schemas.Claim]:
+        """An If is expected to give the type and rank that its branches declare, which only a run can confirm."""
+        branches = [body.output_specs for body in subgraphs(node).values()]
+        if node.operator != "If" or self._context.sound or any(len(specs) != len(node.outputs) for specs in branches):
+            return schemas.claims(node)
+        kinds = (
+            {(s.kind, s.dtype, s.dims and (None,) * len(s.dims)) for s in specs}
+            for specs in zip(*branches, strict=True)
+        )
+        agreed = (kind.pop() if len(kind) == 1 else ("", None, None) for kind in kinds)
+        return [(dtype, sizes) if kind == "tensor" else (None, None) for kind, dtype, sizes in agreed]
 
     def _inline(self, body: FlatGraph, inputs: Sequence[Value | None], node: Node, depth: int) -> list[Value | None]:
         values = self._walk(body, inputs, node, depth + 1)

@@ -8,11 +8,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import attrs
 import numpy as np
 
+from clika_core._files.weights import check_unchanged
 from clika_core._nodes import Node, Value
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import Partition
 from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim, Shape
+from clika_core._types import Array
 from clika_core.loops import _fusion, _operators
 from clika_core.loops._builder import Builder
 from clika_core.loops._inlining import Inlining, axis_of, shape_of
@@ -96,9 +98,12 @@ class _Lowering:
 
     def _tensor(self, value: Value) -> Tensor:
         if value not in self._tensors:
-            known = self._builder.constant(value.constant) if value.constant is not None else self._content(value)
-            self._tensors[value] = known
+            self._tensors[value] = self._content(value) if value.constant is None else self._constant(value.constant)
         return self._tensors[value]
+
+    def _constant(self, array: Array) -> Tensor:
+        check_unchanged(array)  # A backend may lower a partition again, long after the graph was finalized.
+        return self._builder.constant(array)
 
     def _content(self, value: Value) -> Tensor:
         assert value.content is not None

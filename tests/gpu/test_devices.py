@@ -3,7 +3,6 @@
 import multiprocessing
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -107,7 +106,7 @@ def test_branches_run_on_the_device(device):
     with clika.load(model(text), device, cpu_fallback=False) as graph:
         equal(graph.run([True, x]) + graph.run([False, x]), [abs(x), np.maximum(-x, 0)])
     followed = model(text.replace("y = If", "b = If").replace("}> }", "}> y = Neg(b) }"))
-    with warnings.catch_warnings(action="ignore"), clika.load(followed, device) as graph:
+    with clika.load(followed, device, cpu_fallback=False) as graph:
         equal(graph.run([True, x]) + graph.run([True, x]), [-abs(x)] * 2)
         assert {node.device for node in graph.placement_report()} == {str(device)}
 

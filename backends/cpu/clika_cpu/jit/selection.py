@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -127,12 +127,18 @@ class Selector:
         if dims.static(kernel.w.shape[-2]) > FEW_CHANNELS:
             rereads = any(_overhangs(window) or window.stride < window.size for window in windows)
             return self._operands.contiguous(x) if rereads else x, windows
+        strides = x.strides.plain()
+        order = sorted(range(len(strides)), key=lambda axis: (axis > 0, -abs(dims.nominal(strides[axis]))))
+        return self._padding_written_out(kernel, x, order if x.dtype.itemsize >= 4 else None)
+
+    def _padding_written_out(
+        self, kernel: Convolution, x: View, order: Sequence[int] | None
+    ) -> tuple[View, tuple[Window, ...]]:
+        windows = kernel.windows
         if not any(map(_overhangs, windows)):
             return x, windows
         before, after = ([0, *(getattr(window, side) for window in windows), 0] for side in ("before", "after"))
-        strides = x.strides.plain()
-        order = sorted(range(len(strides)), key=lambda axis: (axis > 0, -abs(dims.nominal(strides[axis]))))
-        x = self._operands.padded(x, before, after, kernel.padding, order if x.dtype.itemsize >= 4 else None)
+        x = self._operands.padded(x, before, after, kernel.padding, order)
         return x, tuple(attrs.evolve(window, before=0, after=0) for window in windows)
 
     def _winograd(self, kernel: Convolution, weights: Array, tiles: tuple[CookToom, ...]) -> Step:
@@ -158,8 +164,12 @@ class Selector:
                 Store(store.target, rewrite(store.value, lambda part: whole if part.op == "accumulator" else part))
                 for store in stores
             )
-        x = self._operands.contiguous(kernel.x)
-        return WindowStep(kernel.shape, stores, x, kernel.windows, "add", sums, self._threads, weights, kernel.padding)
+        x, windows = kernel.x, kernel.windows
+        # Leaving the padding out is the same as multiplying by it only for finite weights.
+        if array is None or not np.isfinite(array).all():
+            x, windows = self._padding_written_out(kernel, x, None)
+        x = self._operands.contiguous(x)
+        return WindowStep(kernel.shape, stores, x, windows, "add", sums, self._threads, weights, kernel.padding)
 
     def _pool(self, kernel: Pool) -> Step:
         x, op = self._operands.contiguous(kernel.x), "add" if kernel.op == "sum" else kernel.op
