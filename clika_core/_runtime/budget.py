@@ -51,7 +51,7 @@ def _owners(values: Iterable[Any]) -> Iterator[tuple[Any, int]]:
     for value in values:
         if isinstance(value, list):
             yield from _owners(value)
-        elif hasattr(value, "nbytes"):
+        elif hasattr(value, "nbytes") and not isinstance(value, np.generic):
             owner = value
             while type(owner) is np.ndarray and type(owner.base) is np.ndarray:
                 owner = owner.base

@@ -5,7 +5,17 @@ from typing import Any
 import numpy as np
 
 from clika_core._shapes.assumptions import Undecided
-from clika_core._shapes.context import Context, Fact, Inferred, axis_of, common_type, element_type, result, rule
+from clika_core._shapes.context import (
+    Context,
+    Fact,
+    Inferred,
+    axis_of,
+    common_type,
+    element_type,
+    only_floats,
+    result,
+    rule,
+)
 from clika_core._shapes.dims import Dim, product
 from clika_core._shapes.rules.convolutions import convolved
 from clika_core._shapes.rules.matrices import product_shape
@@ -22,6 +32,7 @@ def per_tensor_or(c: Context, count: Dim, *parameters: Fact | None) -> None:
 
 def _axis(c: Context, x: Fact, scale: Fact, zero_point: Fact | None, axis: int, block_size: int) -> int | None:
     """The axis along which the scale varies."""
+    only_floats(scale)
     if block_size:
         axis = axis_of(axis, x.rank)
         blocks = x.shape[axis] // block_size
@@ -85,6 +96,7 @@ def qlinear_matmul(
     c: Context, a: Fact, a_scale: Fact, a_zero: Fact, b: Fact, b_scale: Fact, b_zero: Fact, scale: Fact, zero: Fact
 ) -> Inferred:
     ((_, shape),) = matmul_integer(c, a, b, a_zero, b_zero).outputs
+    only_floats(a_scale, b_scale, scale)
     per_tensor_or(c, 1, a_scale, scale, zero)
     per_tensor_or(c, shape[-1], b_scale)
     return result(zero.dtype, shape)
@@ -118,6 +130,7 @@ def qlinear_conv(
 ) -> Inferred:
     sums = conv_integer(c, x, w, x_zero, w_zero, **attributes)
     ((_, shape),) = sums.outputs
+    only_floats(x_scale, w_scale, scale)
     per_tensor_or(c, 1, x_scale, scale, zero)
     per_tensor_or(c, shape[1], w_scale)
     c.require_shape(bias, shape[1:2])
