@@ -28,7 +28,7 @@ def _expectations(operator: str) -> tuple[list[int], dict[str, Callable[[Any], b
     rule = all_rules()[operator]
     _, *inputs = inspect.signature(rule.function).parameters.values()
     required = [i for i, p in enumerate(inputs) if p.kind is p.POSITIONAL_OR_KEYWORD and _text(p) == "Fact"]
-    checks = {}
+    checks: dict[str, Callable[[Any], bool]] = {}
     for kernel in (*installed().kernels("cpu").get(operator, ()), rule):
         for name, parameter in kernel.keywords.items():
             if match := _ANNOTATION.fullmatch(_text(parameter)):

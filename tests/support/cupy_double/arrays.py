@@ -72,7 +72,7 @@ def from_dlpack(array, *, device=None, copy=None):
         return array.__dlpack__(stream=get_current_stream().ptr or 1, max_version=(1, 0), copy=copy)
 
 
-def asarray(a, dtype=None, order=None, *, blocking=False):
+def asarray(a):
     if isinstance(a, np.ndarray):
         made, host = empty(a.shape, a.dtype), a.copy()
         get_current_stream().enqueue(lambda: np.copyto(made._host, host))
