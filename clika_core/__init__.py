@@ -1,5 +1,6 @@
 """clika, an ONNX inference runtime. Use it as `import clika_core as clika`."""
 
+from clika_core import _lazy_sympy  # noqa: F401 (before anything imports onnx_ir)
 from clika_core._errors import ClikaError, Status
 from clika_core._model.graph import Graph
 from clika_core._model.onnx_model import OnnxModel, load
