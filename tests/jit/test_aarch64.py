@@ -5,7 +5,7 @@ from support.jit.emulation import ARM_TARGETS, IS_INSTALLED, Emulator, cross_com
 from support.jit.families import FAMILIES
 
 import clika_core as clika
-from clika_cpu.jit.runtime import linking, scheduler
+from clika_cpu.jit.runtime import objects, scheduler
 
 ELF_MACHINE, AARCH64 = 18, 183
 
@@ -30,7 +30,7 @@ def test_kernels_compile(case, target):
 
 @pytest.mark.parametrize("target", ARM_TARGETS.values(), ids=ARM_TARGETS)
 def test_the_scheduler_compiles(target):
-    assert linking.machine_code(scheduler.source(target), target)[ELF_MACHINE] == AARCH64
+    assert objects.compile_all([scheduler.source(target)], target)[0][ELF_MACHINE] == AARCH64
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from support.service import answer, network
 
 import clika_core as clika
 from clika_core.backend import DiskCache
-from clika_cpu.jit.runtime import linking
+from clika_cpu.jit.runtime import linking, objects
 from clika_cpu.jit.target import Target
 
 
@@ -28,8 +28,13 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def serve(folder, monkeypatch):
     """Loads as a new process would, and gives the answer and the number of kernels that had to be compiled."""
-    compiled, machine_code = [], linking.machine_code
-    monkeypatch.setattr(linking, "machine_code", lambda *arguments: compiled.append(0) or machine_code(*arguments))
+    compiled, compile_all = [], objects.compile_all
+
+    def counting(*arguments):
+        compiled.extend(codes := compile_all(*arguments))
+        return codes
+
+    monkeypatch.setattr(objects, "compile_all", counting)
 
     def load_and_run():
         monkeypatch.setattr(linking, "_loaded", OrderedDict())
@@ -146,5 +151,5 @@ def test_code_for_one_processor_is_never_given_to_another(folder, monkeypatch):
     fewer = attrs.evolve(host, features=host.features - {max(host.features)})
     for target, total in ((host, 1), (attrs.evolve(host, cpu="generic"), 2), (fewer, 3), (host, 3)):
         monkeypatch.setattr(linking, "_loaded", OrderedDict())
-        linking.load("nothing", target, generate, ["kernel"])
+        linking.load({"nothing": generate}, target, ["kernel"])
         assert len(generated) == total

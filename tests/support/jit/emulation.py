@@ -12,6 +12,7 @@ from support.jit.guards import compiling_for
 
 from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Outcome
 from clika_cpu.jit.runtime import linking, scheduler
+from clika_cpu.jit.runtime.objects import compile_all
 from clika_cpu.jit.runtime.scheduler import SEAT_WORDS, Header, Pool, Seat
 from clika_cpu.jit.runtime.workers import workers
 from clika_cpu.jit.target import Target
@@ -31,9 +32,10 @@ def cross_compiling(target, adapt):
     """Yields the object files of the kernels, in the order of their tokens."""
     objects = []
 
-    def load(description, target, generate, exports):
-        objects.append(linking.machine_code(generate(), target))
-        return {"kernel": TOKENS + len(objects) - 1}
+    def load(generators, target, exports, threads):
+        first = TOKENS + len(objects)
+        objects.extend(compile_all((generate() for generate in generators.values()), target, threads))
+        return {description: {"kernel": token} for token, description in enumerate(generators, first)}
 
     workers()  # The host's own scheduler is linked first.
     with mock.patch.object(linking, "load", load), compiling_for(target, adapt):
@@ -71,7 +73,7 @@ class Emulator:
         self._target, self._folder, self._libraries = target, folder, {}
         source, definitions = Path(__file__).with_name("driver.c"), [f"-DBASE={BASE}", f"-DPAUSED={Outcome.PAUSED:d}"]
         subprocess.run([COMPILER, *definitions, source, "-o", folder / "driver"], check=True)
-        self._scheduler = self._library(linking.machine_code(scheduler.source(target), target))
+        self._scheduler = self._library(*compile_all([scheduler.source(target)], target))
 
     @contextlib.contextmanager
     def running(self):

@@ -1,4 +1,4 @@
-"""Compiles LLVM IR to machine code, keeps it on disk, and loads it into the process."""
+"""Keeps machine code on disk, and loads it into the process."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from clika_core.backend import DiskCache, hold_across_fork
+from clika_cpu.jit.runtime import objects
 from clika_cpu.jit.target import Target
 
 MAX_LOADED = 2048
@@ -28,45 +29,31 @@ hold_across_fork(_lock)
 hold_across_fork(llvm.ffi.lib._lock)
 
 
-def load(description: str, target: Target, generate: Callable[[], str], exports: Sequence[str]) -> Any:
-    """The addresses of `exports`, by name. The code lives as long as the returned object does."""
+def load(
+    generators: Mapping[str, Callable[[], str]], target: Target, exports: Sequence[str], threads: int = 1
+) -> dict[str, Any]:
+    """For each description of a module, the addresses of `exports` by name. The code lives as long as that does."""
     with _lock:
-        library = _loaded.pop((description, target), None)
-        if library is None:
-            key = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string}\n{description}"
-            code = _disk.get(key)
-            if code is None:
-                _disk.put(key, code := machine_code(generate(), target))
-            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            for name in exports:
-                builder.export_symbol(name)
-            library = builder.link(_engine(), f"library{next(_serials)}")
-        _loaded[description, target] = library
-        if len(_loaded) > MAX_LOADED:
+        libraries = {text: _loaded.pop((text, target), None) for text in generators}
+        heading = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string}\n"
+        codes = {text: _disk.get(heading + text) for text, library in libraries.items() if library is None}
+        if missing := [text for text, code in codes.items() if code is None]:
+            compiled = objects.compile_all((generators[text]() for text in missing), target, threads)
+            for text, code in zip(missing, compiled, strict=True):
+                _disk.put(heading + text, code)
+                codes[text] = code
+        libraries.update({text: _link(stored, exports) for text, stored in codes.items() if stored})
+        _loaded.update({(text, target): library for text, library in libraries.items()})
+        while len(_loaded) > MAX_LOADED:
             _loaded.popitem(last=False)
-        return library
+        return libraries
 
 
-def machine_code(source: str, target: Target) -> bytes:
-    """An object file. The generators write the vector code themselves, so a few clean-up passes are enough."""
-    machine = _machine(target)
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_dead_code_elimination_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return machine.emit_object(module)
-
-
-@functools.cache
-def _machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    options = {"cpu": target.cpu, "features": target.feature_string, "opt": 2, "reloc": "pic", "codemodel": "small"}
-    return llvm.Target.from_triple(target.triple).create_target_machine(**options)
+def _link(code: bytes, exports: Sequence[str]) -> Any:
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    return builder.link(_engine(), f"library{next(_serials)}")
 
 
 @functools.cache

@@ -94,8 +94,14 @@ class NativeProgram:
         used = ([buffer for signature in group for buffer, _ in signature.pointers] for group in signatures)
         self._plan = plan_memory([[b for b in buffers if b not in arrays and b.constant is None] for buffers in used])
         self._table = array.array("q", [self._workers.address, self._threads, len(entries)])
-        for entry, group in zip(entries, signatures, strict=True):
-            kernels = [self._link(step, signature, target) for step, signature in zip(entry.steps, group, strict=True)]
+        generators = {
+            signature.text: functools.partial(source_of, step, signature, target)
+            for entry, group in zip(entries, signatures, strict=True)
+            for step, signature in zip(entry.steps, group, strict=True)
+        }
+        self._held.append(code := linking.load(generators, target, ["kernel"], self._threads))
+        for group in signatures:
+            kernels = [code[signature.text]["kernel"] for signature in group]
             self._add(kernels, [self._recipes(signature, arrays, partition.weights) for signature in group])
         extents = [dim for value in partition.outputs for dim in value.shape or ()]
         work = {entry.flops for entry in entries if entry.flops != 0}
@@ -103,10 +109,6 @@ class NativeProgram:
         work.update(dims.product(shape) * ELEMENT_OPERATIONS for shape in shapes)
         self._evaluate = dims.evaluator([*self._positions, *itertools.chain(*self._plan.demands), *extents, *work])
         self._memory.programs += 1
-
-    def _link(self, step: Step, signature: Signature, target: Target) -> int:
-        self._held.append(linking.load(signature.text, target, lambda: source_of(step, signature, target), ["kernel"]))
-        return self._held[-1]["kernel"]
 
     def _add(self, kernels: Sequence[int], arguments: Sequence[list[Recipe]]) -> None:
         kernel, recipes = kernels[0], arguments[0]

@@ -51,7 +51,7 @@ def walk_aside(walk: Walk, memory: object, values: int, arrays: tuple[Any, ...],
 class Workers:
     def __init__(self) -> None:
         target = Target.host()
-        self._code = linking.load("scheduler", target, lambda: scheduler.source(target), scheduler.EXPORTS)
+        (self._code,) = linking.load({"pool": lambda: scheduler.source(target)}, target, scheduler.EXPORTS).values()
         self._code._dispose = lambda: None
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_int64)
         self.walk: Walk = signature(self._code["walk"])
