@@ -201,6 +201,12 @@ def _bytes():
         yield Case("y = ConvInteger<pads=[1, 1, 1, 1]>(x, w, az, bz)", x=x, w=w, **zeros)
     extremes = np.full((2100, 17), -128, np.int8)
     yield Case("y = MatMulInteger(a, b)", a=integers(255, 255, "M", 2100, dtype=np.uint8), b=extremes)
+    # Neighbours on either side of what saturates 16 bits, then weights of which none and only a few do.
+    edges = np.int8([[64, 64, -64, -64, -128, -128, 127, 127, 127], [64, 65, -64, -65, 0, -1, 1, 2, -128]])
+    yield Case("y = MatMulInteger(a, b)", a=integers(254, 255, "M", 6, dtype=np.uint8), b=np.tile(edges, (3, 1)))
+    for spread in (10, 30):
+        bell = weights(1040, 70, scale=spread).clip(-127, 127).astype(np.int8)
+        yield Case("y = MatMulInteger(a, b)", a=integers(200, 255, "M", 1040, dtype=np.uint8), b=bell)
     yield Case("y = MatMulInteger(a, b)", a=anything(1, 3, dtype=np.uint8), b=byte_weights(3, 1))
     text = "q, s, z = DynamicQuantizeLinear(a) t = MatMulInteger(q, b, z) u = Cast<to=1>(t) y = Mul(u, s)"
     yield Case(text, a=normal("B", "N", 50), b=byte_weights(50, 70))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from clika_core.backend import Array, Device, WeightPacker
-from clika_cpu.jit.codegen.values import BF16, F16, F32
+from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.runtime.memory import weight_zeros
 
@@ -37,6 +39,29 @@ def panels(
             else:
                 target[..., : part.shape[-2], : part.shape[-1], phase] = part
     return packed.reshape(-1)
+
+
+def byte_panels(weights: Array, device: Device, groups: int, vectors: int, lanes: int) -> tuple[Array, Array | None]:
+    """Panels in which no two neighbours times any bytes exceed 16 bits, and the weights taken out to make it so.
+
+    Those are int32 words: for each of [panels, vectors, steps] and for the end, where its records start; then the
+    records, each a step and a vector of weights. None if nothing was taken out.
+    """
+    packed = panels(weights, device, groups, vectors, lanes, 4, None)
+    count = groups * -(-(weights.shape[-1] // groups) // (vectors * lanes))
+    if not packed.size:
+        return packed, None
+    pairs = packed.reshape(count, -1, vectors, 2 * lanes, 2).swapaxes(1, 2)
+    is_large = abs(pairs[..., 0].astype(I16) + pairs[..., 1]) > np.iinfo(I16).max // 255
+    has_record = is_large.any(-1)
+    if not has_record.any():
+        return packed, None
+    excess = np.zeros((np.count_nonzero(has_record), 2 * lanes, 2), I8)
+    excess[..., 1] = pairs[has_record][..., 1] * is_large[has_record]
+    pairs[..., 1][is_large] = 0
+    starts = has_record.size + 1 + (lanes + 1) * np.append(0, np.cumsum(has_record))
+    records = np.column_stack([has_record.nonzero()[2], excess.reshape(len(excess), -1).view(I32)])
+    return packed, dense(np.append(starts, records), device, I32)
 
 
 def _narrowest(weights: Array) -> np.dtype:
@@ -98,4 +123,5 @@ def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
     return packed.reshape(-1)
 
 
-PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in (panels, winograd, gates, dense)]
+_PACKERS: list[Callable[..., Any]] = [panels, byte_panels, winograd, gates, dense]
+PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in _PACKERS]

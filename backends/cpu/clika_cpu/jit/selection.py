@@ -31,7 +31,7 @@ from clika_core.loops import (
     walk,
 )
 from clika_cpu.jit.codegen.kernel import Step
-from clika_cpu.jit.codegen.values import BF16, F32, I32
+from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.runtime.program import Entry
@@ -93,19 +93,19 @@ class Selector:
         depth, (_, rows, columns) = a.shape[-1] // groups, kernel.shape
         arithmetic = Arithmetic(a.dtype, b.dtype)
         vectors = choose_vectors(arithmetic, self._target, columns // groups, rows, self._threads)
-        if weights is not None:
-            layout = (
-                groups,
-                vectors,
-                arithmetic.lanes(self._target),
-                arithmetic.group,
-                BF16 if a.dtype == BF16 else None,
-            )
-            b = View.of(self._weights.pack("jit.panels", weights, *layout))
-        else:
+        layout, excess = (groups, vectors, arithmetic.lanes(self._target)), None
+        if weights is None:
             b = self._operands.contiguous(b, dense=pixels is not None)
             b = b.through(b.strides.reshape((1, taps * depth, columns))) if pixels else b
-        return GemmStep(kernel.shape, kernel.stores, a, b, depth, weights is not None, vectors, self._threads, pixels)
+        elif a.dtype == U8 and self._target.byte_pairs_saturate:
+            packed, words = self._weights.pack("jit.byte_panels", weights, *layout)
+            # Their number stays out of the view, so that layers of one shape share their code.
+            b, excess = View.of(packed), None if words is None else View.of(words).through(Strides.dense(()))
+        else:
+            stored = BF16 if a.dtype == BF16 else None
+            b = View.of(self._weights.pack("jit.panels", weights, *layout, arithmetic.group, stored))
+        is_packed = weights is not None
+        return GemmStep(kernel.shape, kernel.stores, a, b, depth, is_packed, vectors, self._threads, pixels, excess)
 
     def _convolution(self, kernel: Convolution) -> Step:
         w, (*grid, filters), weights = kernel.w, kernel.shape, kernel.w.array()

@@ -81,6 +81,8 @@ class GemmStep(Step):
     vectors: int
     threads: int
     pixels: Pixels | None = None
+    #: The weights that `packing.byte_panels` took out of `b`.
+    excess: View | None = None
 
     @property
     def name(self) -> str:
@@ -197,9 +199,21 @@ class _Emitter:
                         rows, stride = self._rows(batch, first, top + row, height, segment)
                         ahead = self._ahead(weights, top, count, begin, segment) if prefetch else None
                         tile.accumulate(self.segment_steps, rows, stride, self._columns(weights, panel, segment, ahead))
+                        self._add_excess(tile, rows, stride, group * self.panels + panel, segment)
                     tile.store(sums + row * self.width, self.width)
                 with k.when(end >= self.segments):
                     self._finish(sums, batch, panel, column, first + top, tall)
+
+    def _add_excess(self, tile: Tile, rows: Sequence[Pointer], stride: Index, panel: Index, segment: Index) -> None:
+        if self.step.excess is None:
+            return
+        k, vectors, first = self.k, self.step.vectors, segment * self.segment_steps
+        words = k.start(self.step.excess)
+        for vector in range(vectors):
+            starts = words + ((panel * vectors + vector) * (self.steps * self.taps) + first)
+            for record in k.loop(starts[0].cast(I64), starts[self.segment_steps].cast(I64), self.lanes + 1):
+                offset = (words[record].cast(I64) - first) * stride
+                tile.add_to_vector(vector, [row + offset for row in rows], (words + record + 1).load(self.lanes))
 
     def _rows(self, batch: Index, first: Index, row: Index, height: int, segment: Index) -> tuple[list[Pointer], Index]:
         k, a = self.k, self.step.a

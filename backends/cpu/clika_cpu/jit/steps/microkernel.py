@@ -39,8 +39,10 @@ class Arithmetic:
 
     def heights(self, target: Target) -> dict[int, int]:
         """For each width of a tile in vectors, its rows: as many as the registers hold beside the operands."""
+        if self.left == U8 and target.byte_pairs_saturate:
+            return {2: 5, 1: 10} if target.registers == 16 else {4: 6, 3: 8, 2: 12, 1: 12}
         if self.left == U8 and not target.has_byte_dot:
-            return {2: 4, 1: 8} if target.registers == 16 else {3: 6, 2: 8, 1: 12}
+            return {3: 6, 2: 8, 1: 12}
         if target.registers == 16:
             return {2: 6, 3: 4, 1: 10}
         return {4: 6, 3: 8, 5: 5, 2: 12, 1: 12} if target.is_x86 else {4: 5, 3: 7, 2: 8, 1: 12}
@@ -70,7 +72,8 @@ class Arithmetic:
         if f.target.has_byte_dot:
             name = f"llvm.x86.avx512.vpdpbusd.{bits}" if f.target.is_x86 else "llvm.aarch64.neon.usdot.v4i32.v16i8"
             return f.call(name, total, total, row.bits_as(U8), column.bits_as(I8))
-        # In 16-bit lanes, even and odd bytes apart: the instruction for bytes would saturate.
+        if f.target.byte_pairs_saturate:
+            return total + _unsaturated_dot(row, column)
         unsigned, signed = row.bits_as(U16), column.bits_as(I16)
         return total + _pair_sums(unsigned & 0xFF, (signed << 8) >> 8) + _pair_sums(unsigned >> 8, signed >> 8)
 
@@ -115,13 +118,19 @@ def streamed(
     return columns
 
 
+def _unsaturated_dot(row: Value, column: Value) -> Value:
+    """Exact for weights that `packing.byte_panels` has laid out."""
+    f, ones = row.f, row.f.constant(1, I16, 2 * row.lanes)
+    names = (
+        ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if row.lanes == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    )
+    pairs = f.call(f"llvm.x86.{names[0]}", ones, row.bits_as(U8), column.bits_as(I8), pure=True)
+    return f.call(f"llvm.x86.{names[1]}", row, pairs, ones, pure=True)
+
+
 def _pair_sums(a: Value, b: Value) -> Value:
-    f, lanes = a.f, a.lanes // 2
-    if f.target.is_x86:
-        name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        return f.call(name, f.constant(0, I32, lanes), a, b, pure=True)
     products = (a.bits_as(I16) * b).cast(I32)
-    return products.pick(range(0, 2 * lanes, 2)) + products.pick(range(1, 2 * lanes, 2))
+    return products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
 
 
 class Tile:
@@ -163,6 +172,12 @@ class Tile:
         for variables, line in zip(self._sums, sums, strict=True):
             for variable, total in zip(variables, line, strict=True):
                 variable.set(total)
+
+    def add_to_vector(self, vector: int, rows: Sequence[Pointer], column: Value) -> None:
+        """Add one outer product to a single vector of columns."""
+        for line, row in zip(self._sums, rows, strict=True):
+            value = self._arithmetic.row_value(row, self.lanes)
+            line[vector].set(self._arithmetic.multiply_add(value, column, line[vector].get()))
 
     def add_scaled(self, other: Tile, factors: Sequence[Value]) -> None:
         """Add another tile, with a factor for each column."""
