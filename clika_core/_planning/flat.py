@@ -82,11 +82,13 @@ class Scope:
 
     def _plain(self, attribute: ir.Attr) -> Any:
         def convert(value: Any) -> Any:
+            if isinstance(value, int | float | str):
+                return value
             if isinstance(value, ir.Graph):
                 return Scope(self._opsets, self).convert(value)
             if isinstance(value, bytes):
                 return value.decode(errors="surrogateescape")
-            return value if isinstance(value, int | float | str | ir.TypeAndShape) else to_array(value)
+            return value if isinstance(value, ir.TypeAndShape) else to_array(value)
 
         if attribute.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS):
             return tuple(attribute.value)

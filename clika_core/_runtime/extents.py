@@ -14,7 +14,7 @@ from clika_core._shapes.dims import Dim, Shape
 
 #: An empty tensor whose other sizes multiply to more than this is left to plain kernels.
 MAX_HOLLOW = 1 << 22
-_MAX_OPERAND = 1 << 62
+_INT64 = range(-(1 << 63), 1 << 63)
 
 
 class Extents:
@@ -35,7 +35,7 @@ class Extents:
             count, name = max(zip(counts, self.counts.values(), strict=True))
             message = f"value {name!r} would take {count} bytes, and the limit is {self._limit}"
             raise ClikaError(Status.RESOURCE_EXHAUSTED, message)
-        if self.operands and max(map(abs, self._evaluate("operands", self.operands, sizes))) > _MAX_OPERAND:
+        if self.operands and not all(n in _INT64 for n in self._evaluate("operands", self.operands, sizes)):
             return False
         if all(counts) and not has_empty:
             return True
@@ -67,12 +67,13 @@ def is_hopeless(value: Value, limit: int) -> bool:
 
 @functools.lru_cache(1 << 10)
 def wide_operands(dim: Dim) -> frozenset[Dim]:
-    """Wrapping around leaves a sum or a product right in the end, but not a quotient, a minimum or a maximum."""
+    """What must fit 64 bits. Wrapping around leaves a sum or a product right, but not a quotient or a minimum."""
     found: set[Dim] = set()
     for atom in (atom for term in (dim.terms if isinstance(dim, dims.Sym) else ()) for atom in term):
         for operand in (operand for operand in atom.operands if isinstance(operand, dims.Sym)):
             is_given = operand.atom is not None and atom.kind != "floordiv"
-            if not is_given and not -_MAX_OPERAND <= operand.low <= operand.high <= _MAX_OPERAND:
-                found.add(operand)
+            room = 2 if atom.kind == "floordiv" else 1  # Rounding a quotient down takes a subtraction first.
+            if not is_given and not _INT64.start <= room * operand.low <= room * operand.high < _INT64.stop:
+                found.add(room * operand)
             found |= wide_operands(operand)
     return frozenset(found)
