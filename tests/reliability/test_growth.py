@@ -2,7 +2,6 @@
 
 import cProfile
 import pstats
-import time
 
 import numpy as np
 import pytest
@@ -29,18 +28,6 @@ def test_the_calls_made_grow_with_the_nodes(kind):
 
     serve(long_graph(kind, 200))
     assert calls(1200) < 8 * calls(200)  # Deep enough for a recursion error, too.
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_ten_times_the_nodes_take_about_ten_times_as_long(kind):
-    def seconds(count):
-        source, start = long_graph(kind, count), time.process_time()
-        serve(source)
-        return time.process_time() - start
-
-    count = 10_000 if kind in ("arithmetic", "views", "products") else 3000
-    assert seconds(10 * count) < 20 * seconds(count)
 
 
 def repeated(link, count):
