@@ -25,7 +25,7 @@ def test_each_kind_of_kernel(name, case):
 
 
 def _variants():
-    """The double runs a sample by default. OpenCL's two tilings take turns at static and dynamic shapes."""
+    """The double runs a sample by default. OpenCL's tilings take turns at the cases and at dynamic shapes."""
     for family, cases in (FAMILIES | OWN_FAMILIES).items():
         for (number, case), name in itertools.product(enumerate(cases), DEVICES):
             is_own = family in OWN_FAMILIES
@@ -34,7 +34,8 @@ def _variants():
             dynamic = case.is_dynamic and (
                 name in ("double", "cramped", "cuda") or (name == "tiled") == (number % 2 == 0)
             )
-            marks = () if is_quick else pytest.mark.slow
+            is_its_turn = name in ("double", "cuda") or name == DEVICES[number % 3]
+            marks = () if is_quick else pytest.mark.slow if is_its_turn else pytest.mark.exhaustive
             yield pytest.param(name, case, dynamic, id=f"{name}-{family}{number}-{case}", marks=marks)
 
 

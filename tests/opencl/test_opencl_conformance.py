@@ -20,7 +20,7 @@ def test_our_own_cases(check_case):
     check_case()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @for_each_case(Settings(device="opencl"), Settings(device="opencl", cpu_fallback=True), suites=["node"])
 def test_onnx_node_cases(check_case):
     check_case()
