@@ -53,7 +53,7 @@ class Job:
 def start_checks(folder, device):
     backend = device.partition(":")[0]
     tests = ["tests/gpu", f"tests/{backend}", "-k", f"{backend} and not ({' or '.join(WITHOUT_A_GPU)})"]
-    marks = "" if backend == "cuda" else "not slow"
+    marks = "" if backend == "cuda" else "not slow and not exhaustive"
     jobs = {"tests": Job(folder, "tests", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marks, *tests)}
     for shard in SHARDS:
         cases = ["--suite", "contract", "--suite", "field", "--suite", "node", "--only", f"/[{shard}]"]

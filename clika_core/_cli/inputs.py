@@ -17,7 +17,7 @@ from clika_core._cli.values import ir_graph_of
 from clika_core._errors import invalid
 from clika_core._files.specs import spec_of
 from clika_core._model.onnx_model import OnnxModel
-from clika_core._runtime.feeds import _listed
+from clika_core._runtime.feeds import listed
 from clika_core._types import Array, TensorSpec
 
 _option = functools.partial(typer.Option, rich_help_panel="Inputs (random unless files are given)")
@@ -52,7 +52,7 @@ class InputOptions:
             raise invalid(f"input {twice[0]!r} has both a file and a --shape")
         missing = [spec.name for spec in specs if spec.name not in feeds]
         if feeds and not self.fill and (forgotten := [name for name in missing if name not in shapes]):
-            raise invalid(f"no file for input {_listed(forgotten)}: give one, or add --fill to make it up")
+            raise invalid(f"no file for input {listed(forgotten)}: give one, or add --fill to make it up")
         if not missing:
             return feeds
         shapes |= {name: array.shape for name, array in feeds.items()}
@@ -79,7 +79,7 @@ def _read_feeds(model: OnnxModel, arguments: Sequence[str]) -> dict[str, Array]:
                 unnamed.append(array)
     free = [name for name in required if name not in feeds]
     if len(unnamed) > len(free):
-        raise invalid(f"found {len(feeds) + len(unnamed)} tensors for the inputs {_listed(required)}")
+        raise invalid(f"found {len(feeds) + len(unnamed)} tensors for the inputs {listed(required)}")
     feeds.update(zip(free, unnamed, strict=False))
     return {name: _typed(array, declared[name]) for name, array in feeds.items()}
 
@@ -89,16 +89,16 @@ def _read_argument(argument: str, names: list[str]) -> list[tuple[str, Array]]:
     name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default="")
     path = Path(os.path.expanduser(argument.removeprefix(f"{name}=")))
     if not name and "=" in argument and not os.path.exists(path):
-        raise invalid(f"the model has no input {argument.partition('=')[0]!r}; its inputs are {_listed(names)}")
+        raise invalid(f"the model has no input {argument.partition('=')[0]!r}; its inputs are {listed(names)}")
     tensors = read_tensors(path)
     if name:
         if name not in tensors and len(tensors) > 1:
-            raise invalid(f"{path} has no array {name!r}, only {_listed(list(tensors))}")
+            raise invalid(f"{path} has no array {name!r}, only {listed(list(tensors))}")
         return [(name, tensors.get(name, next(iter(tensors.values()))))]
     # np.savez numbers the arrays that it gets by position, and the name of a lone tensor is often arbitrary.
     strangers = [key for key in tensors if key not in names and not re.fullmatch(r"(arr_\d+)?", key)]
     if strangers and len(tensors) > 1:
-        raise invalid(f"{path} holds {_listed(strangers)}, but the model's inputs are {_listed(names)}")
+        raise invalid(f"{path} holds {listed(strangers)}, but the model's inputs are {listed(names)}")
     return [(key if key in names else "", array) for key, array in tensors.items()]
 
 
@@ -118,7 +118,7 @@ def _parse_shape(text: str, specs: Sequence[TensorSpec]) -> tuple[str, Shape]:
     if not name and len(names) == 1:
         name = names[0]
     if name not in names:
-        raise invalid(f"--shape {text} must name one of the inputs {_listed(names)}")
+        raise invalid(f"--shape {text} must name one of the inputs {listed(names)}")
     return name, tuple(map(int, re.findall("[0-9]+", sizes)))
 
 
@@ -128,5 +128,5 @@ def _parse_size(text: str, specs: Sequence[TensorSpec]) -> tuple[str, int]:
     if not re.fullmatch("[0-9]{1,18}", size) or not name:
         raise invalid(f"--dim takes a name and a size such as batch=8, not {text!r}")
     if name not in names:
-        raise invalid(f"no input has a dimension named {name!r}; the named ones are {_listed(names)}")
+        raise invalid(f"no input has a dimension named {name!r}; the named ones are {listed(names)}")
     return name, int(size)

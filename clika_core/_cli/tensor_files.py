@@ -19,7 +19,7 @@ from clika_core._files.formats import identify
 from clika_core._files.reading import file_error
 from clika_core._files.tensors import read_tensor
 from clika_core._files.weights import to_array
-from clika_core._files.writing import _replacing
+from clika_core._files.writing import replacing
 from clika_core._types import Array
 
 _NUMPY_MAGIC = np.lib.format.MAGIC_PREFIX
@@ -105,7 +105,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
     try:
         if path.exists() and not path.is_file():
             raise invalid(f"cannot write {path}: it is not a regular file")
-        with _replacing(path, like=path) as file:
+        with replacing(path, like=path) as file:
             yield file
     except OSError as error:
         raise file_error(f"cannot write {path}", error) from error

@@ -82,7 +82,7 @@ def _save_with_data_file(model: ir.Model, target: Path) -> None:
     superseded = _data_files_of(target)
     suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
     data = next(path for suffix in suffixes if not os.path.lexists(path := target.with_name(target.name + suffix)))
-    with _replacing(data, like=target) as file:
+    with replacing(data, like=target) as file:
         proto = encode_model(model, lambda tensor: _append(tensor, file, data.name))
     try:
         _write(proto, target)
@@ -117,7 +117,7 @@ def _data_files_of(target: Path) -> list[Path]:
 
 def _write(proto: onnx.ModelProto, target: Path) -> None:
     content = _serialize(proto, text_format(target))
-    with _replacing(target, like=target) as file:
+    with replacing(target, like=target) as file:
         file.write(content)
 
 
@@ -131,7 +131,7 @@ def _serialize(proto: onnx.ModelProto, form: str | None) -> bytes:
 
 
 @contextlib.contextmanager
-def _replacing(target: Path, like: Path) -> Iterator[BinaryIO]:
+def replacing(target: Path, like: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `target` once it is complete, with the permissions of `like` if that exists."""
     draft = target.with_name(f".clika-{secrets.token_hex(8)}.tmp")
     try:

@@ -28,9 +28,9 @@ class Interface:
         """The inputs, checked and converted, in declaration order."""
         named = _by_name(given, self.input_names, "input")
         if unknown := [name for name in named if name not in self.declared]:
-            raise invalid(f"the graph has no input {_listed(unknown)}; its inputs are {_listed(self.input_names)}")
+            raise invalid(f"the graph has no input {listed(unknown)}; its inputs are {listed(self.input_names)}")
         if missing := [name for name in self.input_names if name not in named]:
-            raise invalid(f"missing input {_listed(missing)}; the graph's inputs are {_listed(self.input_names)}")
+            raise invalid(f"missing input {listed(missing)}; the graph's inputs are {listed(self.input_names)}")
         return {
             name: tensors.accept(named[name], spec, device) for name, spec in self.declared.items() if name in named
         }
@@ -41,7 +41,7 @@ class Interface:
             _by_name(given, self.output_names, "output")
             return list(given)
         if unknown := [name for name in given if name not in self.output_names]:
-            raise invalid(f"the graph has no output {_listed(unknown)}; its outputs are {_listed(self.output_names)}")
+            raise invalid(f"the graph has no output {listed(unknown)}; its outputs are {listed(self.output_names)}")
         unused = dict(given)
         return [unused.pop(name, None) for name in self.output_names]
 
@@ -50,11 +50,11 @@ def _by_name(given: Any, names: Sequence[str], what: str) -> Mapping[str, Any]:
     if isinstance(given, Mapping):
         return given
     if not isinstance(given, list | tuple):
-        raise invalid(f"{what}s must come as a list or a dict for {_listed(names)}, found {type(given).__name__}")
+        raise invalid(f"{what}s must come as a list or a dict for {listed(names)}, found {type(given).__name__}")
     if len(given) != len(names):
-        raise invalid(f"expected {len(names)} {what}s ({_listed(names)}), found {len(given)}")
+        raise invalid(f"expected {len(names)} {what}s ({listed(names)}), found {len(given)}")
     return dict(zip(names, given, strict=True))
 
 
-def _listed(names: Sequence[object], most: int = 12) -> str:
+def listed(names: Sequence[object], most: int = 12) -> str:
     return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if names[most:] else "") or "none"
