@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from clika_core._nodes import Node, Value
@@ -80,9 +81,18 @@ class Builder:
         return self.store(x) if x.expr.depth > MAX_DEPTH or len(walk([x.expr])) > MAX_OPERATIONS else x
 
     def for_reduction(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        """Stored, if it holds reductions that could not share a loop with new ones over `axes`."""
+        """Ready for several passes over `axes`: with other reductions stored, and with gathers along those axes."""
         along = {axis for axis in axes if x.shape[axis] != 1}
-        return self.store(x) if x.reduced and {axis for axis, _ in x.reduced} != along else x
+        if x.reduced:
+            return x if {axis for axis, _ in x.reduced} == along else self.store(x)
+
+        def gathered_once(part: Expr) -> Expr:
+            offsets = walk(part.args) if part.op == "load" else ()
+            if not any(leaf.strides and any(map(leaf.strides.varies, along)) for leaf in offsets):
+                return part
+            return self.copy(Tensor(self, x.shape, part), self.natural_order(x)).expr
+
+        return attrs.evolve(x, expr=rewrite(x.expr, gathered_once))
 
     def copy(self, x: Tensor, order: Iterable[int]) -> Tensor:
         """`x` in a dense buffer whose axes run from slowest to fastest in `order`."""

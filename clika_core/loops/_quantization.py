@@ -7,7 +7,7 @@ import numpy as np
 
 from clika_core._shapes import dims
 from clika_core._shapes.windows import Window
-from clika_core.loops._operators.indexing import padded
+from clika_core.loops._operators.padding import padded
 from clika_core.loops._products import convolve, product
 from clika_core.loops._tensor import Quantized, Tensor
 

@@ -5,7 +5,8 @@ import numpy as np
 from clika_core._shapes.dims import Dim
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators import heads
-from clika_core.loops._operators.indexing import padded, rows_at
+from clika_core.loops._operators.indexing import rows_at
+from clika_core.loops._operators.padding import padded
 from clika_core.loops._operators.registry import lowering
 from clika_core.loops._tensor import Tensor, clamp, maximum, where
 

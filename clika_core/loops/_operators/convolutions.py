@@ -1,4 +1,4 @@
-"""Convolutions and pooling. Their kernels work on channels-last views, and so keep a whole network in that layout."""
+"""Convolutions. Their kernels work on channels-last views, and so keep a whole network in that layout."""
 
 import itertools
 import math
@@ -12,12 +12,11 @@ from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim
 from clika_core._shapes.windows import Window
 from clika_core.loops._builder import Builder
-from clika_core.loops._kernels import Pool
-from clika_core.loops._operators.indexing import padded
-from clika_core.loops._operators.registry import lowering, unless_float, unless_number
+from clika_core.loops._operators.padding import padded
+from clika_core.loops._operators.registry import lowering, unless_float
 from clika_core.loops._products import convolve
 from clika_core.loops._quantization import as_operands, centred_convolution, weights_of
-from clika_core.loops._tensor import Tensor, clamp
+from clika_core.loops._tensor import Tensor
 from clika_core.loops._views import View
 
 Windows = tuple[Window, ...]
@@ -115,35 +114,3 @@ def _convolve_phases(x: Tensor, w: Tensor, phases: Sequence[_Phases], windows: W
     return convolve(
         x, w if (array := w.constant()) is None else b.constant(array).cast(w.dtype), tuple(plain), group, sizes
     )
-
-
-def pool(b: Builder, x: Tensor, windows: Windows, op: str) -> Tensor:
-    pixels = b.operand(x.move_axis(1, -1), plain=range(x.rank))
-    shape = (b.shape[0], *b.shape[2:], b.shape[1])
-    return b.accumulate(Pool, shape, x.dtype, x=pixels, windows=windows, op=op).move_axis(-1, 1)
-
-
-@lowering("MaxPool", family="kernel", declines=unless_number)
-def max_pool(b: Builder, x: Tensor, *, windows: Windows) -> Tensor:
-    parts = x.quantized
-    if parts and parts.zero.rank == 0 and parts.scale.expr.op == "const" and parts.scale.expr.payload > 0:
-        return attrs.evolve(parts, integers=pool(b, parts.integers, windows, "max")).real()
-    return pool(b, x, windows, "max")
-
-
-@lowering("AveragePool", family="kernel", declines=unless_float)
-def average_pool(b: Builder, x: Tensor, *, windows: Windows, count_padding: bool) -> Tensor:
-    count = b.number(1)
-    for axis, window in enumerate(windows, 2):
-        low, high = (-window.before, x.shape[axis] + window.after) if count_padding else (0, x.shape[axis])
-        last_end = (b.shape[axis] - 1) * window.stride - window.before + window.span
-        if dims.at_most(low, -window.before) and dims.at_most(last_end, high):
-            count = count * window.size
-            continue
-        start = b.positions(b.shape, axis, -window.before, window.stride)
-        first, past = (
-            clamp((b.number(edge + window.dilation - 1) - start) / window.dilation, 0, window.size)
-            for edge in (low, high)
-        )
-        count = count * (past - first)
-    return pool(b, x, windows, "sum") / count.cast(x.dtype)

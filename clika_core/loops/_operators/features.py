@@ -1,10 +1,12 @@
 """The operators of ai.onnx.ml that are arithmetic on rows of features."""
 
+import numpy as np
+
 from clika_core._nodes import Node
 from clika_core._types import Array
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators.activations import sigmoid
-from clika_core.loops._operators.reductions import softmax
+from clika_core.loops._operators.reductions import position_of, softmax
 from clika_core.loops._operators.registry import lowering
 from clika_core.loops._products import product
 from clika_core.loops._tensor import Tensor, equal, sqrt, where
@@ -30,10 +32,30 @@ def _unusual_transform(node: Node) -> str | None:
     return None if name in ("NONE", "LOGISTIC", "SOFTMAX") else f"no generated kernel for {name}"
 
 
+def _scores(b: Builder, x: Tensor, weights: Array, bias: Array) -> Tensor:
+    rows = x.reshape((b.shape[0], x.shape[-1]))
+    return product(rows, b.constant(weights).cast(x.dtype)) + b.constant(bias).cast(x.dtype)
+
+
+def _transformed(b: Builder, scores: Tensor, name: str) -> Tensor:
+    return softmax(b, scores, axes=[1]) if name == "SOFTMAX" else sigmoid(b, scores) if name == "LOGISTIC" else scores
+
+
 @lowering("LinearRegressor", domain="ai.onnx.ml", family="kernel", declines=_unusual_transform)
 def linear_regressor(b: Builder, x: Tensor, *, weights: Array, bias: Array, post_transform: str) -> Tensor:
-    rows = x.reshape((b.shape[0], x.shape[-1]))
-    y = product(rows, b.constant(weights).cast(x.dtype)) + b.constant(bias).cast(x.dtype)
-    return (
-        softmax(b, y, axes=[1]) if post_transform == "SOFTMAX" else sigmoid(b, y) if post_transform == "LOGISTIC" else y
-    )
+    return _transformed(b, _scores(b, x, weights, bias), post_transform)
+
+
+@lowering("LinearClassifier", domain="ai.onnx.ml", family="kernel", declines=_unusual_transform)
+def linear_classifier(
+    b: Builder, x: Tensor, *, weights: Array, bias: Array, labels: Array, post_transform: str
+) -> tuple[Tensor, Tensor]:
+    scores = b.store(_scores(b, x, weights, bias).cast(np.float32))
+    best = position_of("max", scores, 1).reshape(b.shape)
+    return b.take(b.constant(labels), {0: best}, b.shape), _transformed(b, scores, post_transform)
+
+
+@lowering("ArrayFeatureExtractor", domain="ai.onnx.ml", family="view")
+def array_feature_extractor(b: Builder, x: Tensor, indices: Tensor) -> Tensor:
+    x, last = x.reshape((*b.shape[:-1], x.shape[-1])), len(b.shape) - 1
+    return b.take(x, {last: b.checked(indices, x.shape[last], from_end=False).along(last, x.rank)}, b.shape)

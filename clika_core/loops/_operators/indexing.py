@@ -1,6 +1,4 @@
-"""Operators that read at computed positions: gathers and padding."""
-
-from collections.abc import Sequence
+"""Operators that read at computed positions."""
 
 import numpy as np
 
@@ -8,7 +6,7 @@ from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators.registry import lowering
-from clika_core.loops._tensor import Tensor, clamp, equal, where
+from clika_core.loops._tensor import Tensor, equal, where
 
 
 @lowering("Gather", family="view")
@@ -55,32 +53,3 @@ def one_hot(b: Builder, indices: Tensor, depth: Tensor, values: Tensor, *, axis:
     chosen = indices.cast(np.int64).reshape((*b.shape[:axis], 1, *b.shape[axis + 1 :]))
     is_hot = equal(where(chosen < 0, chosen + b.shape[axis], chosen), b.positions(b.shape, axis))
     return where(is_hot, values.cut(0, 1, 1), values.cut(0, 0, 1))
-
-
-@lowering("Pad", family="view")
-def pad(b: Builder, x: Tensor, *others: Tensor | None, before: Sequence[Dim], mode: str) -> Tensor:
-    fill = others[1].reshape(()) if others[1:] and others[1] is not None else b.number(0, x.dtype)
-    return padded(b, x, before, b.shape, fill, mode)
-
-
-def padded(
-    b: Builder, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], fill: Tensor, mode: str = "constant"
-) -> Tensor:
-    """`x` placed at `before` inside `shape`."""
-    sources, inside = {}, b.number(True, bool)
-    for axis, (start, size) in enumerate(zip(before, x.shape, strict=True)):
-        if dims.at_most(start, 0) and dims.at_most(shape[axis] - start, size):
-            x = x.cut(axis, -start, shape[axis])
-            continue
-        at = b.positions(shape, axis, -start)
-        if mode == "reflect":
-            sources[axis] = b.number(size - 1) - abs(abs(at) - (size - 1))
-        elif mode == "wrap":
-            sources[axis] = where(at < 0, at + size, where(at < size, at, at - size))
-        else:
-            sources[axis] = clamp(at, 0, size - 1)
-            inside = inside & (at >= 0) & (at < size)
-    if not sources:
-        return x
-    taken = b.take(x, sources, shape)
-    return where(inside, taken, fill) if mode == "constant" else taken

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from clika_core.loops._builder import Builder
-from clika_core.loops._operators import activations, convolutions, quantized, reductions
+from clika_core.loops._operators import activations, pooling, quantized, reductions
 from clika_core.loops._operators.indexing import rows_at
 from clika_core.loops._operators.registry import lowering
 from clika_core.loops._tensor import Tensor, apply
@@ -31,7 +31,7 @@ _OPERATORS: dict[str, tuple[Callable[..., Tensor], str]] = {
     "QLinearLeakyRelu": (activations.leaky_relu, "map"),
     "QLinearSoftmax": (reductions.softmax, "reduce"),
     "QLinearGlobalAveragePool": (reductions.reduce_mean, "reduce"),
-    "QLinearAveragePool": (convolutions.average_pool, "kernel"),
+    "QLinearAveragePool": (pooling.average_pool, "kernel"),
 }
 for _op_type, (_inner, _family) in _OPERATORS.items():
     lowering(_op_type, domain="com.microsoft", family=_family)(functools.partial(_through_floats, _inner))

@@ -8,7 +8,6 @@ from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators.arithmetic import raised
-from clika_core.loops._operators.convolutions import Windows, pool
 from clika_core.loops._operators.registry import lowering, unless_float, unless_number
 from clika_core.loops._tensor import Tensor, apply, equal, exp, is_nan, log, sqrt, where
 
@@ -51,17 +50,12 @@ def reduce_log_sum_exp(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:
     return (log(exp(x - shift).reduce("sum", axes)) + shift).reshape(b.shape)
 
 
-@lowering("LpPool", family="kernel", declines=unless_float)
-def lp_pool(b: Builder, x: Tensor, *, windows: Windows, p: float) -> Tensor:
-    return raised(pool(b, raised(abs(x), p), windows, "sum"), 1 / p)
-
-
 @lowering("GlobalLpPool", family="reduce", declines=unless_float)
 def global_lp_pool(b: Builder, x: Tensor, *, axes: Axes, p: float) -> Tensor:
     return raised(raised(abs(x), p).reduce("sum", axes), 1 / p)
 
 
-def _position_of(op: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
+def position_of(op: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
     """Of the "max" or the "min". NaN counts as either."""
     hit = equal(x, x.reduce(op, [axis])) | is_nan(x)
     positions = where(hit, x.builder.positions(x.shape, axis), 0 if last else x.shape[axis] - 1)
@@ -70,14 +64,14 @@ def _position_of(op: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor
 
 @lowering("ArgMax", "ArgMin", family="reduce", declines=unless_number)
 def arg_extreme(b: Builder, x: Tensor, *, axis: int, last: bool) -> Tensor:
-    return _position_of(b.node.op_type[3:].lower(), x, axis, last=last).reshape(b.shape)
+    return position_of(b.node.op_type[3:].lower(), x, axis, last=last).reshape(b.shape)
 
 
 @lowering("Hardmax", family="reduce", declines=unless_float)
 def hardmax(b: Builder, x: Tensor, *, axes: Axes) -> Tensor:
     axis, span = axes[0], dims.product(x.shape[axis] for axis in axes)
     rows = x.reshape((*x.shape[:axis], span, *x.shape[axes[-1] + 1 :]))
-    return equal(b.positions(rows.shape, axis), _position_of("max", rows, axis)).cast(x.dtype).reshape(b.shape)
+    return equal(b.positions(rows.shape, axis), position_of("max", rows, axis)).cast(x.dtype).reshape(b.shape)
 
 
 @lowering("Softmax", family="reduce", declines=unless_float)

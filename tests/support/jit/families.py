@@ -78,6 +78,11 @@ def _movement():
     yield Case('y = DepthToSpace<blocksize=2>(a) y1 = DepthToSpace<blocksize=2, mode="CRD">(a)', a=image)
     for mode in ("constant", "edge", "reflect", "wrap"):
         yield Case(f'y = Pad<mode="{mode}">(a, pads, fill)', a=image, pads=[0, 0, 1, 3, 0, 0, 2, 5], fill=1.5)
+        text = f't = Neg(a) p = Pad<mode="{mode}">(t, pads, fill) y = Abs(p)'
+        yield Case(text, a=normal("B", 3, 50, 61), pads=[0, 1, 0, 3, 0, 0, 2, 5], fill=normal())
+    yield Case("y = Pad(a, pads)", a=normal("B", 3, 50, 61), pads=[0, 0, -1, 3, 0, 0, 2, -5])
+    text = "g = GatherElements<axis=2>(a, i) t = Add(g, a) y = Softmax(t)"
+    yield Case(text, a=normal("B", "N", "M"), i=integers("-M", "M-1", "B", "N", "M"))
     for mode, mapping in (("nearest", "asymmetric"), ("linear", "half_pixel"), ("linear", "align_corners")):
         attributes = f'mode="{mode}", coordinate_transformation_mode="{mapping}", nearest_mode="floor"'
         text = f'y = Resize<{attributes}>(a, "", scales) y1 = Resize<{attributes}, axes=[2, 3]>(a, "", "", shape)'
@@ -162,6 +167,8 @@ def _pooling():
     ):
         yield Case(each("MaxPool AveragePool", "a", f"<{geometry}>"), a=normal("B", 21, "H", "W"))
     yield Case("y = AveragePool<kernel_shape=[3], pads=[1, 2], count_include_pad=1>(a)", a=normal("B", 1, "N"))
+    yield Case(each("MaxPool AveragePool", "a", f"<{geometry}>"), a=normal("B", 2, "H", "W"))
+    yield Case('y = MaxPool<kernel_shape=[9, 4], auto_pad="SAME_UPPER">(a)', a=anything(2, 1, "H", "W", dtype=np.int8))
     yield Case("y = MaxPool<kernel_shape=[2, 2, 2]>(a)", a=normal(1, 3, 3, "H", "W", dtype=np.float16))
     yield Case("y = MaxPool<kernel_shape=[3], pads=[1, 1]>(a)", a=anything("B", 70, "N", dtype=np.int8))
 

@@ -117,6 +117,14 @@ def _others():
     for transform in ("NONE", "LOGISTIC", "SOFTMAX"):
         attributes = f'coefficients={weights(6).tolist()}, intercepts=[0.5, 1.0], post_transform="{transform}"'
         yield Case(f"y = {ML}LinearRegressor<targets=2, {attributes}>(a)", a=rows)
+        yield Case(f"y, y1 = {ML}LinearClassifier<classlabels_ints=[7, -3], {attributes}>(a)", a=rows)
+    margin = "classlabels_ints=[0, 1], coefficients=[1.0, -2.0, 0.5], intercepts=[0.25]"
+    yield Case(
+        f'y, y1 = {ML}LinearClassifier<{margin}, post_transform="LOGISTIC">(a)', a=normal("N", 3, dtype=np.float64)
+    )
+    yield Case(f"y, y1 = {ML}LinearClassifier<{margin}>(a)", a=normal(3))
+    text = f"y = {ML}ArrayFeatureExtractor(a, i) y1 = {ML}ArrayFeatureExtractor(classes, i)"
+    yield Case(text, a=normal("B", "N", 3), i=integers(0, 2, "M", 2), classes=[5, 6, 9])
 
 
 def _updates():
