@@ -47,3 +47,31 @@ def test_is_accurate_everywhere(target, operator, exact, ulps, floor):
         expected = exact(EVERYWHERE.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(y, expected, rtol=ulps * 2.0**-23, atol=floor)
     assert (np.signbit(y) == np.signbit(expected))[(EVERYWHERE == 0) & (expected == 0)].all()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_powers_are_accurate_everywhere(target):
+    exponents = np.float32([[0, 0.75, -0.5, 1 / 3, 2.2, 3, -1, 60, -1e7, np.inf, np.nan]]).T
+    with compiling_for(TARGETS[target]):
+        ((y,),) = Case("y = Pow(x, e)", x=fed(EVERYWHERE), e=fed(exponents)).compiled(dynamic=False)
+    with np.errstate(all="ignore"):
+        expected = (EVERYWHERE.astype(np.float64) ** exponents).astype(np.float32)
+    # The libraries disagree on whether a signalling NaN to the power of 0 is 1.
+    y, expected = (values[:, ~np.isnan(EVERYWHERE)] for values in (y, expected))
+    np.testing.assert_allclose(y, expected, rtol=2.0**-23, atol=TINY)
+    assert (np.signbit(y) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_powers_that_a_float_can_hold_are_exact(target):
+    x, exponents = np.arange(1, 50, dtype=np.float32), np.float32([[0, 1, 2, 3, 4]]).T
+    with compiling_for(TARGETS[target]):
+        ((y, y1),) = Case(
+            "y = Pow(x, e) y1 = Pow(squares, half)",
+            x=fed(x),
+            e=fed(exponents),
+            squares=fed(x * x),
+            half=fed(np.float32(0.5)),
+        ).compiled(dynamic=False)
+    np.testing.assert_array_equal(y, x.astype(np.float64) ** exponents)
+    np.testing.assert_array_equal(y1, x)

@@ -6,6 +6,8 @@ scripts/fit_approximations.py gives the coefficients.
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from clika_cpu.jit.codegen.values import BOOL, F32, F64, I32, I64, Value
 
 _EXP = (1.0, 0.4999937675, 0.1666693504, 0.04187514295, 0.008333320649)
@@ -24,8 +26,8 @@ _TANH = (
 _SIN = (1.0, -0.1666665669, 0.008333025197, -0.0001980742175, 2.601908378e-06)
 # ln 2 in two parts, the first so short that its multiples are exact.
 _LN2 = 0.693359375, math.log(2) - 0.693359375
-# Adding it leaves a float32 no fraction, with the whole number in its low bits.
-_ROUNDER = 1.5 * 2**23
+# Adding one leaves a float32 or a float64 no fraction, with the whole number in its low bits.
+_ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 
 
 def apply(name: str, *operands: Value) -> Value:
@@ -81,15 +83,20 @@ def erf_plus_one(x: Value) -> Value:
     return x.f.select(x < 0.0, tail, 2.0 - tail)
 
 
-def log(x: Value) -> Value:
+def _reduced_log(x: Value, dtype: np.dtype, terms: int) -> tuple[Value, Value]:
+    """For a positive x, its power of two and the logarithm of the rest, which is near 1."""
     f = x.f
     is_subnormal = x < 2.0**-126
     root_half = f.constant(math.sqrt(0.5), F32).bits_as(I32)
     bits = f.select(is_subnormal, x * 2.0**23, x).bits_as(I32) - root_half
     power = (bits >> 23).cast(F32) - f.select(is_subnormal, f.constant(23, F32), 0.0)
-    mantissa = ((bits & 0x7FFFFF) + root_half).bits_as(F32)
+    mantissa = ((bits & 0x7FFFFF) + root_half).bits_as(F32).cast(dtype)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    series = ratio * polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
+    return power.cast(dtype), ratio * polynomial(ratio * ratio, [2 / n for n in range(1, 2 * terms, 2)])
+
+
+def log(x: Value) -> Value:
+    f, (power, series) = x.f, _reduced_log(x, F32, 5)
     finite = f.fma(power, _LN2[0], f.fma(power, _LN2[1], series))
     edge = f.select(x.equals(0.0), -math.inf, f.select(x < 0.0, math.nan, x))
     return f.select((x > 0.0) & (x < math.inf), finite, edge)
@@ -101,13 +108,32 @@ def log1p(x: Value) -> Value:
     return x.f.select(rounded.equals(1.0) | x.equals(math.inf), x, log(rounded) * (x / (rounded - 1.0)))
 
 
+def _pow(x: Value, y: Value) -> Value:
+    """In float64, so that a power that float32 can hold comes out exactly."""
+    f, (x, y) = x.f, x.f.matched(x, y)
+    power, series = _reduced_log(x, F64, 8)
+    exponent = f.min(f.max(f.fma(series, math.log2(math.e), power) * y.cast(F64), -200.0), 200.0)
+    shifted = exponent + _WIDE_ROUNDER
+    taylor = [math.log(2) ** n / math.factorial(n) for n in range(10)]
+    mantissa = polynomial(exponent - (shifted - _WIDE_ROUNDER), taylor)
+    positive = (mantissa * ((shifted.bits_as(I64) + 1023) << 52).bits_as(F64)).cast(F32)
+    is_zero = x.bits_as(I32).equals(0) & (y > 0.0)
+    is_usual = (x > 0.0) & (x < math.inf) & (y * y < math.inf)
+    return _with_library_for(~(is_usual | is_zero), f.select(is_zero, 0.0, positive), "pow", x, y)
+
+
 def _periodic(name: str, x: Value, phase: float) -> Value:
-    """The C library takes over for the rare angles that are too large to reduce in float64."""
-    f, is_huge = x.f, x * x > 2.0**60
-    result = f.variable(_sine(x, phase))
-    any_lane = f"llvm.vector.reduce.or.v{x.lanes}i1"
-    with f.when(f.call(any_lane, f.constant(False, BOOL), is_huge) if x.lanes > 1 else is_huge):
-        result.set(f.select(is_huge, _from_c_library(name, [x]), result.get()))
+    """Very large angles cannot be reduced in float64."""
+    return _with_library_for(x * x > 2.0**60, _sine(x, phase), name, x)
+
+
+def _with_library_for(is_rare: Value, usual: Value, name: str, *operands: Value) -> Value:
+    """The C library is called only for a vector that has a rare lane."""
+    f, lanes, result = usual.f, usual.lanes, usual.f.variable(usual)
+    with f.when(
+        f.call(f"llvm.vector.reduce.or.v{lanes}i1", f.constant(False, BOOL), is_rare) if lanes > 1 else is_rare
+    ):
+        result.set(f.select(is_rare, _from_c_library(name, operands), usual))
     return result.get()
 
 
@@ -116,7 +142,7 @@ def _sine(x: Value, phase: float) -> Value:
     f, wide = x.f, x.cast(F64)
     turns = f.intrinsic("roundeven", f.fma(wide, 1 / math.pi, phase))
     angle = f.fma(turns - phase, -math.sin(math.pi), f.fma(turns - phase, -math.pi, wide)).cast(F32)
-    sign = ((turns + 1.5 * 2**52).bits_as(I64) << 31).cast(I32)
+    sign = ((turns + _WIDE_ROUNDER).bits_as(I64) << 31).cast(I32)
     return ((angle * polynomial(angle * angle, _SIN)).bits_as(I32) ^ sign).bits_as(F32)
 
 
@@ -137,6 +163,7 @@ _INLINE: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "log": log,
     "log1p": log1p,
+    "pow": _pow,
     "erf": lambda x: _saturating(x, 3.9, _ERF),
     "tanh": lambda x: _saturating(x, 9.0, _TANH),
     "sin": lambda x: _periodic("sin", x, 0.0),
