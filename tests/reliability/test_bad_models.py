@@ -66,3 +66,13 @@ def test_an_empty_input_with_huge_other_sizes_is_refused():
     case = Case("y = Unique<axis=1>(x)", x=fed(np.empty((2**46, 4, 2, 0), np.float32)))
     with refused("RESOURCE_EXHAUSTED", "empty shape"):
         clika.load(case.model(dynamic=False)).run(next(case.feeds(dynamic=False)))
+
+
+def test_the_taps_of_empty_operands_are_not_looped_over():
+    spread = Case("y = ConvTranspose(x, w)", x=normal(1, 2, 3, 3), w=np.empty((2, 0, 2**10, 2**11), np.float32))
+    (y,) = clika.load(spread.model(dynamic=False), jit=False).run(next(spread.feeds(dynamic=False)))
+    assert y.shape == (1, 0, 2**10 + 2, 2**11 + 2)
+    x, block = fed(np.empty((1, 0, 1), np.float32)), [2**11, 2**11]
+    fold = Case("y = Col2Im(x, block, block)", x=x, block=block)
+    (y,) = clika.load(fold.model(dynamic=False), jit=False).run(next(fold.feeds(dynamic=False)))
+    assert y.shape == (1, 0, *block)

@@ -109,7 +109,7 @@ def _spread(x: Array, w: Array, group: int, sweeps: Sequence[Sweep]) -> Array:
     batch, depth, width = len(x), len(w) // group, w.shape[1]
     result = np.zeros(checked_shape([batch, group * width, *map(_reach, sweeps)], x.dtype), x.dtype)
     columns = np.ascontiguousarray(x).reshape(batch, group, depth, math.prod(x.shape[2:]))
-    for tap in np.ndindex(w.shape[2:]):
+    for tap in np.ndindex(w.shape[2:]) if w.size else ():  # Empty weights may claim any number of taps.
         filters = np.ascontiguousarray(w[..., *tap]).reshape(group, depth, width).mT
         cuts = (
             slice(k * s.dilation, k * s.dilation + s.size * s.stride, s.stride)

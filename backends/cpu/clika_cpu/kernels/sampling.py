@@ -158,7 +158,7 @@ def col2im(
     blocks = widened(x).reshape(len(x), x.shape[1] // taps, taps, *counts)
     padded_sizes = [sweep.before + sweep.size + sweep.after for sweep in sweeps]
     image = np.zeros(checked_shape([*blocks.shape[:2], *padded_sizes], blocks.dtype), blocks.dtype)
-    for tap, position in enumerate(np.ndindex(*window)):
+    for tap, position in enumerate(np.ndindex(*window) if x.size else ()):
         firsts = [index * sweep.dilation for index, sweep in zip(position, sweeps, strict=True)]
         reach = [slice(first, first + s.outputs * s.stride, s.stride) for first, s in zip(firsts, sweeps, strict=True)]
         image[(*BATCH_AND_CHANNELS, *reach)] += blocks[:, :, tap]
