@@ -66,7 +66,9 @@ def check_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
             f"{describe(node)} needs an opset import for the domain {node.domain!r}; the model has {imported}"
         )
     schema = find_schema(node.domain, node.op_type, opsets[node.domain])
-    if problem := _attribute_problem(node, schema) or (schema and _port_problem(node, schema)):
+    # Exporters use some operators ahead of their opset, and the kernels take those in their newest form.
+    ported = schema or find_schema(node.domain, node.op_type, _UNBOUNDED)
+    if problem := _attribute_problem(node, schema) or (ported and _port_problem(node, ported)):
         raise invalid(f"{describe(node)} (opset {opsets[node.domain]}) {problem}")
 
 

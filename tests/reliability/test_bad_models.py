@@ -76,3 +76,9 @@ def test_the_taps_of_empty_operands_are_not_looped_over():
     fold = Case("y = Col2Im(x, block, block)", x=x, block=block)
     (y,) = clika.load(fold.model(dynamic=False), jit=False).run(next(fold.feeds(dynamic=False)))
     assert y.shape == (1, 0, *block)
+
+
+@pytest.mark.parametrize("text", ["y = Mod(x)", 'y = BitShift<direction="LEFT">("", "")', "y = Mod(x, x, x)"])
+def test_an_operator_used_ahead_of_its_opset_needs_its_inputs_too(text):
+    with refused("INVALID_ARGUMENT", "input"):
+        clika.load(Case(text, x=anything(3, dtype=np.uint8), opset=9).model(dynamic=False))
