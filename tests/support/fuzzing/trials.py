@@ -93,7 +93,8 @@ def _try(number, model, feeds, options):
             refusal = Outcome.REFUSED_AT_RUN
             has_loop = any(node.op_type == "Loop" for node in graph.model.graph.all_nodes())
             try:
-                signal.setitimer(signal.ITIMER_VIRTUAL, LOOP_SECONDS if has_loop else 0)
+                # Again and again, since Python drops an interrupt that comes during a weak reference's callback.
+                signal.setitimer(signal.ITIMER_VIRTUAL, LOOP_SECONDS if has_loop else 0, LOOP_SECONDS)
                 graph.run({name: feeds[name] for name in graph.input_names if name in feeds})
             finally:
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -21,6 +21,7 @@ CANARY = 0xFF
 GAP = 256
 
 HOST = Target.host()
+_LIBC = ctypes.CDLL(None)
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512cd"}
 _NARROWER = {
@@ -39,7 +40,7 @@ class Fenced:
         room = -(-(array.nbytes + GAP) // mmap.PAGESIZE) * mmap.PAGESIZE
         pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
         for page in (pages, pages[-mmap.PAGESIZE :]):
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
+            assert _LIBC.mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
         inside = pages[mmap.PAGESIZE : -mmap.PAGESIZE]
         inside[:] = CANARY
         parts = np.split(inside, [room - array.nbytes if at_end else array.nbytes])
