@@ -68,7 +68,7 @@ def operation(op: str, dtype: np.dtype, args: Sequence[str]) -> str:
         return f"{a} {_INFIX[op]} {b}"
     if op in ("min", "max"):
         wins = f"{a} {'<' if op == 'min' else '>'} {b}"
-        return f"({wins}) | ({a} != {a}) ? {a} : {b}" if dtype.kind == "f" else f"{wins} ? {a} : {b}"
+        return f"(({wins}) | ({a} != {a})) ? {a} : {b}" if dtype.kind == "f" else f"{wins} ? {a} : {b}"
     if dtype.kind != "f":
         return _on_integers(op, dtype, a, b)
     if op in _ARITHMETIC:
