@@ -114,14 +114,18 @@ def _products():
     yield product(normal("N", 40), weights(50, 40), "t = Gemm<transB=1>(a, b, c) y = Gelu(t)", c=weights(50))
     text = "t = MatMul(a, b) y = Add(t, c) u = Reshape(y, shape) y1 = Transpose<perm=[0, 2, 1, 3]>(u)"
     yield product(normal("B", "N", 24), weights(24, 96), text, c=normal("B", "N", 96), shape=[0, 0, 3, 32])
+    yield product(normal("B", "N", 1024), weights(1024, 7))
+    yield product(normal("N", 1536), weights(1536, 70))
 
 
 def _convolutions():
-    def conv(x, w, attributes="", op="Conv", dtype=np.float32):
+    def conv(x, w, attributes="", op="Conv", dtype=np.float32, kernel=None):
         filters = w[0] if op == "Conv" else w[1]
         text = f"t = {op}{attributes}(x, w, bias) y = LeakyRelu<alpha=0.5>(t)"
         operands = {"w": weights(*w, dtype=dtype), "bias": weights(filters, dtype=dtype)}
-        return Case(text, x=normal(*x, dtype=dtype), tolerance=10 if dtype == np.float32 else 2, **operands)
+        return Case(
+            text, x=normal(*x, dtype=dtype), kernel=kernel, tolerance=10 if dtype == np.float32 else 2, **operands
+        )
 
     same = "<pads=[1, 1, 1, 1]>"
     yield conv(("B", 3, "H", "W"), (17, 3, 7, 7), "<pads=[3, 3, 3, 3], strides=[2, 2]>")
@@ -157,6 +161,14 @@ def _convolutions():
         yield Case(text, x=image, w=w, tolerance=4)
     text = "t = Conv(x, e) u = Relu(t) v = Conv<group=72, pads=[1, 1, 1, 1]>(u, d) w = Conv(v, p) y = Add(w, x)"
     yield Case(text, x=image, e=weights(72, 12, 1, 1), d=weights(72, 1, 3, 3), p=weights(12, 72, 1, 1), tolerance=4)
+    yield conv(("B", 48, "H", "W"), (3, 48, 3, 3), same, kernel="convolution.narrow")
+    yield conv(("B", 96, "N"), (2, 48, 7), "<group=2, pads=[0, 6]>", kernel="convolution.narrow")
+    yield conv(("B", 22, "H", "W"), (22, 2, 3, 3), "<group=11, pads=[1, 1, 1, 1]>", kernel="grouped")
+    yield conv(("B", 20, "H", "W"), (20, 4, 2, 5), "<group=5, strides=[1, 2], pads=[0, 2, 1, 1]>")
+    yield conv(("B", 24, "N"), (24, 8, 3), "<group=3, dilations=[2], pads=[2, 2]>")
+    yield conv(("B", 2, "H", "W"), (5, 2, 2, 3), "<dilations=[1, 2], strides=[1, 3]>")
+    text = "t = Transpose<perm=[0, 3, 1, 2]>(x) y = Conv<pads=[0, 2, 1, 1], strides=[1, 2]>(t, w)"
+    yield Case(text, x=normal("B", "H", "W", 3), w=weights(18, 3, 3, 4), tolerance=4)
 
 
 def _pooling():

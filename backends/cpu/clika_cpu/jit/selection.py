@@ -30,19 +30,21 @@ from clika_core.loops import (
     rewrite,
     walk,
 )
-from clika_cpu.jit.codegen.kernel import Step
+from clika_cpu.jit.codegen.kernel import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.runtime.program import Entry
 from clika_cpu.jit.steps.attention import AttentionStep
 from clika_cpu.jit.steps.block_quantized import BlockQuantizedMatMul
-from clika_cpu.jit.steps.gemm import GemmStep, Pixels, choose_vectors
+from clika_cpu.jit.steps.gemm import GemmStep, choose_vectors, prefers_dots
 from clika_cpu.jit.steps.loops import loop_step
 from clika_cpu.jit.steps.microkernel import FLOATS, Arithmetic
+from clika_cpu.jit.steps.pixels import Pixels
 from clika_cpu.jit.steps.recurrent import Recurrence
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles
+from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
 
 # With this few channels, a tap is too short to pay for its own pointers, and the input is padded beforehand.
@@ -91,7 +93,9 @@ class Selector:
     def _gemm(self, kernel: LoopKernel, a: View, b: View, weights: Array | None, pixels: Pixels | None) -> Step:
         groups, taps = (pixels.groups, pixels.taps) if pixels else (1, 1)
         depth, (_, rows, columns) = a.shape[-1] // groups, kernel.shape
-        arithmetic = Arithmetic(a.dtype, b.dtype)
+        may_dot = weights is not None and a.dtype == F32 and a.strides.stride(-1) == 1
+        dots = may_dot and prefers_dots(self._target, dims.static(columns) // groups, dims.static(depth), taps)
+        arithmetic = Arithmetic(a.dtype, b.dtype, self._target.lanes if dots else 0)
         vectors = choose_vectors(arithmetic, self._target, columns // groups, rows, self._threads)
         layout, excess = (groups, vectors, arithmetic.lanes(self._target)), None
         if weights is None:
@@ -102,14 +106,16 @@ class Selector:
             # Their number stays out of the view, so that layers of one shape share their code.
             b, excess = View.of(packed), None if words is None else View.of(words).through(Strides.dense(()))
         else:
-            stored = BF16 if a.dtype == BF16 else None
+            stored = a.dtype if a.dtype == BF16 or dots else None
             b = View.of(self._weights.pack("jit.panels", weights, *layout, arithmetic.group, stored))
-        is_packed = weights is not None
-        return GemmStep(kernel.shape, kernel.stores, a, b, depth, is_packed, vectors, self._threads, pixels, excess)
+        tiling = weights is not None, vectors, self._threads
+        return GemmStep(kernel.shape, kernel.stores, a, b, depth, *tiling, pixels, excess, arithmetic.dot_lanes)
 
     def _convolution(self, kernel: Convolution) -> Step:
         w, (*grid, filters), weights = kernel.w, kernel.shape, kernel.w.array()
-        if w.shape[-2] == 1 and filters == kernel.group > 1:
+        members = dims.static(w.shape[-2])
+        fits_vectors = members == 1 or (kernel.x.dtype == F32 and members in (2, 4, 8) and members < self._target.lanes)
+        if fits_vectors and kernel.group > 1 and filters == kernel.group * members:
             return self._depthwise(kernel)
         if self._allows_winograd and weights is not None and (tiles := choose_tiles(kernel, self._target)):
             return self._winograd(kernel, weights, tiles)
@@ -120,7 +126,10 @@ class Selector:
             return self._gemm(flat, a, w.through(w.strides.reshape((1, *w.shape[-2:]))), weights, None)
         length = dims.static(x.shape[-1])
         outside = View.of(np.full(length, kernel.padding, x.dtype)) if any(map(_overhangs, windows)) else None
-        return self._gemm(flat, x, w, weights, Pixels(windows, tuple(grid), kernel.group, outside))
+        pixels = Pixels(windows, tuple(grid), kernel.group, outside)
+        if weights is not None and weights.size and kernel.group == 1 and weights.shape[-2] <= FEW_CHANNELS:
+            x, weights, pixels = lengthened(x, weights, pixels)
+        return self._gemm(flat, x, w, weights, pixels)
 
     def _convolution_input(self, kernel: Convolution) -> tuple[View, tuple[Window, ...]]:
         x, windows = self._operands.in_words(kernel.x, kernel.group), kernel.windows
@@ -169,7 +178,8 @@ class Selector:
         if array is None or not np.isfinite(array).all():
             x, windows = self._padding_written_out(kernel, x, None)
         x = self._operands.contiguous(x)
-        return WindowStep(kernel.shape, stores, x, windows, "add", sums, self._threads, weights, kernel.padding)
+        filters = weights, kernel.padding, dims.static(kernel.w.shape[-2])
+        return WindowStep(kernel.shape, stores, x, windows, "add", sums, self._threads, *filters)
 
     def _pool(self, kernel: Pool) -> Step:
         x, op = self._operands.contiguous(kernel.x), "add" if kernel.op == "sum" else kernel.op
@@ -180,9 +190,10 @@ class Selector:
             varies = part.op == "load" and part.payload.strides.varies(1)
             return load(self._operands.contiguous(part.payload, axis=1)) if varies else part
 
+        score = rewrite(kernel.score, without_division)
         q, k, v = map(self._operands.contiguous, (kernel.q, kernel.k, kernel.v))
-        turned = rewrite(kernel.score, turn)
-        return AttentionStep(kernel.shape, kernel.stores, q, k, v, kernel.score, turned, kernel.nan_to_zero)
+        turned = rewrite(score, turn)
+        return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero)
 
 
 def _overhangs(window: Window) -> bool:

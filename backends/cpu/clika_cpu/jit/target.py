@@ -55,6 +55,11 @@ class Target:
     def has_bf16_dot(self) -> bool:
         return self.is_avx512 and self.has("avx512bf16")
 
+    @property
+    def is_zen(self) -> bool:
+        """AMD's cores read a stream fastest with no hints, and keep a whole part of a panel in their first cache."""
+        return self.cpu.startswith("znver")
+
     def has(self, *features: str) -> bool:
         return self.features.issuperset(features)
 

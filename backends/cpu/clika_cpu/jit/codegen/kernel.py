@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 import numpy as np
 
-from clika_core.loops import Dim, Expr, Factor, Signature, Store, Strides, Sym, View, accumulator, const
+from clika_core.loops import Dim, Expr, Factor, Signature, Store, Strides, Sym, View, accumulator, const, expr
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Function
 from clika_cpu.jit.codegen.values import BOOL, F32, I64, U8, Index, Pointer, Value
@@ -180,7 +180,7 @@ class Point:
     def value(self, node: Expr) -> Value:
         if node not in self.known:
             if (inner := _inside_erf_plus_one(node)) is not None:
-                self.known[node] = functions.erf_plus_one(self.value(inner))
+                self.known[node] = functions.erf_plus_one(self.value(without_division(inner)))
             else:
                 self.known[node] = self._evaluate(node, [self.value(arg) for arg in node.args])
         return self.known[node]
@@ -230,6 +230,14 @@ class Point:
         with k.when(operations.across("or", is_bad.cast(U8)).cast(BOOL)):
             k.report_bad_index(operations.across("max", k.select(is_bad, index, -(2**63))), size)
         return k.select(is_outside, 0, position)
+
+
+def without_division(node: Expr) -> Expr:
+    """A product for a division by a number. It rounds once more, so it is only for what goes into an approximation."""
+    if node.op != "div" or node.dtype != F32 or node.args[1].op != "const":
+        return node
+    dividend, divisor = node.args[0], node.args[1].payload
+    return expr("mul", F32, dividend, const(1 / divisor, F32)) if 1e-6 < abs(divisor) < 1e6 else node
 
 
 def _inside_erf_plus_one(node: Expr) -> Expr | None:

@@ -2,52 +2,48 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
-from clika_core.loops import Dim, Shape, Store, View, Window, dims
+from clika_core.loops import Dim, Shape, Store, View, dims
 from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
-from clika_cpu.jit.codegen.values import I64, U64, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import I64, Index, Pointer, Value
+from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.steps.microkernel import (
     Arithmetic,
-    Lookahead,
+    Columns,
     Tile,
     panel_columns,
     panel_vectors,
     row_tiles,
     streamed,
 )
+from clika_cpu.jit.steps.pixels import Pixels, PixelTable
 from clika_cpu.jit.target import Target
 
 # The part of a panel that is reused across rows: about the first-level cache, and soon done with, so that fetching
 # the next part overlaps with work from the start of a step.
 PANEL_BYTES = 32 << 10
-BLOCK_ROWS = 240
+# Across this many tiles, a longer part saves more in reloaded sums than it loses in waiting for the first one.
+MANY_TILES, LONGER = 8, 3
+# A block of rows is read again for each panel, so it is cut to fit the second-level cache. Below the fewest rows,
+# reading the weights again for each block would cost more.
+BLOCK_ROWS, FEWEST_ROWS, BLOCK_BYTES = 240, 64, 448 << 10
 BLOCK_POINTERS = 1 << 16
 # Weights up to this size stay in cache as a whole, so one task takes its rows through all of them.
 RESIDENT_BYTES = 160 << 10
 TASKS_PER_THREAD = 4
 # From this many columns on, a product of few rows is worth spreading over the threads by its panels.
 WIDE_COLUMNS = 128
+# What it costs to add up a vector's lanes and finish that one result, in multiplications.
+DOT_OVERHEAD = 16
 
 
-@attrs.frozen
-class Pixels:
-    """The rows of a convolution: one for each output position, reading `x` through `windows`."""
-
-    windows: tuple[Window, ...]
-    #: The batch, then the output's spatial extents.
-    grid: Shape
-    groups: int
-    #: One tap's worth of the padding value, if any window reaches outside.
-    outside: View | None
-
-    @property
-    def taps(self) -> int:
-        return math.prod(window.size for window in self.windows)
+def prefers_dots(target: Target, columns: int, depth: int, taps: int) -> bool:
+    """Whether so few columns leave so much of a vector empty that vectors along the depth are quicker."""
+    length = taps * depth
+    return depth % target.lanes == 0 and 0 < columns * (length // target.lanes + DOT_OVERHEAD) < length // 2
 
 
 def choose_vectors(arithmetic: Arithmetic, target: Target, columns: Dim, rows: Dim, threads: int) -> int:
@@ -83,10 +79,12 @@ class GemmStep(Step):
     pixels: Pixels | None = None
     #: The weights that `packing.byte_panels` took out of `b`.
     excess: View | None = None
+    #: As in `Arithmetic`.
+    dot_lanes: int = 0
 
     @property
     def name(self) -> str:
-        kind = "matmul" if self.pixels is None else "convolution"
+        kind = ("matmul" if self.pixels is None else "convolution") + ".narrow" * bool(self.dot_lanes)
         return kind if self.b.dtype == self.a.dtype and self.a.dtype.itemsize >= 4 else f"{kind}.{self.b.dtype}"
 
     def emit(self, k: Kernel) -> None:
@@ -95,8 +93,8 @@ class GemmStep(Step):
 
 class _Emitter:
     def __init__(self, step: GemmStep, k: Kernel) -> None:
-        self.step, self.k, self.pixels = step, k, step.pixels
-        self.arithmetic = arithmetic = Arithmetic(step.a.dtype, step.b.dtype)
+        self.step, self.k = step, k
+        self.arithmetic = arithmetic = Arithmetic(step.a.dtype, step.b.dtype, step.dot_lanes)
         self.lanes = arithmetic.lanes(k.target)
         self.height, self.width = arithmetic.heights(k.target)[step.vectors], step.vectors * self.lanes
         self.groups, self.taps = (step.pixels.groups, step.pixels.taps) if step.pixels else (1, 1)
@@ -105,18 +103,20 @@ class _Emitter:
         self.step_elements = self.width * arithmetic.group
         self.panels = ceildiv(self.columns, self.width)
         self.panel_elements = self.steps * (self.taps * self.step_elements)
-        self.is_linear = step.pixels is None and step.a.strides.stride(1) is not None
-        self.row_pointers = self.taps if step.pixels and step.pixels.outside else 1
-        self.block_rows = max(min(BLOCK_ROWS, BLOCK_POINTERS // self.row_pointers) // self.height, 1) * self.height
+        row_pointers = step.pixels.row_pointers if step.pixels else 1
+        cached = BLOCK_BYTES // max(dims.nominal(step.depth) * step.a.dtype.itemsize, 1)
+        rows = min(BLOCK_ROWS, BLOCK_POINTERS // row_pointers, cached if cached >= FEWEST_ROWS else BLOCK_ROWS)
+        self.block_rows = max(rows // self.height, 1) * self.height
         self.sums = k.scratch(arithmetic.sums, self.block_rows * self.width)
-        self.table = k.scratch(I64, self.block_rows * self.row_pointers)
+        self.table = k.scratch(I64, self.block_rows)
+        self.pixel_table = step.pixels and PixelTable(k, step.pixels, step.a, self.block_rows)
         self._cut_depth()
 
     def _cut_depth(self) -> None:
         """A segment is one tap's depth, or an equal piece of it. A pass adds as many segments as stay in cache."""
         step_bytes = self.step_elements * self.step.b.dtype.itemsize
         most, self.pieces, self.pass_segments = PANEL_BYTES // step_bytes, 1, self.taps
-        if isinstance(self.steps, int) and self.steps * self.taps > 1.5 * most:
+        if isinstance(self.steps, int) and self.steps * self.taps > 1.5 * most and not self.step.dot_lanes:
             least = -(-self.steps // most)
             self.pieces = next((n for n in range(least, 3 * least) if self.steps % n == 0), 1)
             passes = -(-self.steps * self.taps // most)
@@ -142,41 +142,16 @@ class _Emitter:
         batch, group, block, sweep, part = k.task([self.batch, self.groups, blocks, sweeps, parts], cycles // 2)
         piece, pieces = block * parts + part, k.max(blocks * parts, 1)
         first, end = (k.min(tiles * n // pieces * self.height, self.rows) for n in (piece, piece + 1))
-        if not self.is_linear:
-            self._fill_table(batch, group, first, end - first)
+        if self.pixel_table is not None:
+            self.pixel_table.fill(first, end - first, group * k.dim(self.step.depth))
+        elif self.step.a.strides.stride(1) is None:
+            for row in k.loop(0, end - first):
+                self.table[row] = k.at(self.step.a, batch, first + row).address
         each = self.panels // k.max(sweeps, 1)
         for panel in k.loop(0, each):
             self._panel(
                 batch, group, sweep * each + panel, first, end - first, prefetch=self.step.packed and not is_resident
             )
-
-    def _fill_table(self, batch: Index, group: Index, first: Index, count: Index) -> None:
-        k, a, pixels = self.k, self.step.a, self.pixels
-        for row in k.loop(0, count):
-            if pixels is None:
-                self.table[row] = k.at(a, batch, first + row).address
-                continue
-            image, *position = k.unravel(first + row, k.dims(pixels.grid))
-            corner = [at * w.stride - k.dim(w.before) for at, w in zip(position, pixels.windows, strict=True)]
-            origin = k.at(a, image, *corner, group * k.dim(self.step.depth))
-            if pixels.outside is None:
-                self.table[row] = origin.address
-                continue
-            for tap in k.loop(0, self.taps, unroll=9):
-                shifts = self._shifts(tap)
-                places = zip(corner, shifts, k.dims(a.shape[1:]), strict=False)
-                tests = (k.value(at + shift).bits_as(U64) < size for at, shift, size in places)
-                inside = functools.reduce(Value.__and__, tests)
-                address = (origin + self._tap_offset(shifts)).address
-                self.table[row * self.taps + tap] = k.select(inside, address, k.start(pixels.outside).address)
-
-    def _shifts(self, tap: Index) -> list[Index]:
-        windows = self.pixels.windows if self.pixels else ()
-        digits = self.k.unravel(tap, [window.size for window in windows])
-        return [digit * window.dilation for digit, window in zip(digits, windows, strict=True)]
-
-    def _tap_offset(self, shifts: Sequence[Index]) -> Index:
-        return self.k.offset(self.step.a.strides.axes[1:], shifts)
 
     def _panel(self, batch: Index, group: Index, panel: Index, first: Index, count: Index, prefetch: bool) -> None:
         k, step = self.k, self.step
@@ -185,8 +160,12 @@ class _Emitter:
             weights = k.start(step.b) + (group * self.panels + panel) * self.panel_elements
         else:
             weights = k.at(step.b, batch, 0, column)
-        for begin in k.loop(0, self.segments, self.pass_segments):
-            end = k.min(begin + self.pass_segments, self.segments)
+        tiles, length = ceildiv(count, self.height), self.pass_segments
+        if not self.is_one_pass and not k.target.is_zen:
+            length = k.select(tiles < MANY_TILES, length, LONGER * length)
+        for begin in k.loop(0, self.segments, length):
+            end = k.min(begin + length, self.segments)
+            ahead = self._ahead(weights, begin, end, tiles) if prefetch else None
             for top in k.loop(0, count, self.height):
                 tall = k.min(count - top, self.height)
                 sums = self.sums if self.is_one_pass else self.sums + top * self.width
@@ -197,8 +176,7 @@ class _Emitter:
                             tile.load(sums + row * self.width, self.width)
                     for segment in k.loop(begin, end):
                         rows, stride = self._rows(batch, first, top + row, height, segment)
-                        ahead = self._ahead(weights, top, count, begin, segment) if prefetch else None
-                        tile.accumulate(self.segment_steps, rows, stride, self._columns(weights, panel, segment, ahead))
+                        tile.accumulate(self.segment_steps, rows, stride, self._columns(weights, panel, segment), ahead)
                         self._add_excess(tile, rows, stride, group * self.panels + panel, segment)
                     tile.store(sums + row * self.width, self.width)
                 with k.when(end >= self.segments):
@@ -220,25 +198,21 @@ class _Emitter:
         tap, piece = k.unravel(segment, [self.taps, self.pieces])
         stride = k.dim(a.strides.axes[-1][0].stride * self.arithmetic.group if a.strides.axes[-1] else 0)
         offset = piece * self.segment_steps * stride
-        if self.is_linear:
-            top = k.at(a, batch, first + row) + offset
-            return [top + k.offset(a.strides.axes[1:], [i]) for i in range(height)], stride
-        if self.row_pointers == 1:
-            tap, offset = 0, offset + self._tap_offset(self._shifts(tap))
-        entries = self.table + (row * self.row_pointers + tap)
-        return [k.pointer(entries[i * self.row_pointers], a.dtype) + offset for i in range(height)], stride
+        if self.pixel_table is not None:
+            return self.pixel_table.rows(row, height, tap, offset), stride
+        if a.strides.stride(1) is None:
+            return [k.pointer(self.table[row + i], a.dtype) + offset for i in range(height)], stride
+        top = k.at(a, batch, first + row) + offset
+        return [top + k.offset(a.strides.axes[1:], [i]) for i in range(height)], stride
 
-    def _ahead(self, weights: Pointer, row: Index, count: Index, begin: Index, segment: Index) -> Lookahead:
-        end = self.k.min(begin + self.pass_segments, self.segments)
-        done = (row // self.height * (end - begin) + (segment - begin)) * self.segment_steps
-        return Lookahead(weights + end * self.segment_steps * self.step_elements, done, ceildiv(count, self.height))
+    def _ahead(self, weights: Pointer, begin: Index, end: Index, tiles: Index) -> Lookahead:
+        start, stop = (weights + segment * self.segment_steps * self.step_elements for segment in (begin, end))
+        return Lookahead(start, stop, self.step_elements * self.step.b.dtype.itemsize, tiles)
 
-    def _columns(
-        self, weights: Pointer, panel: Index, segment: Index, ahead: Lookahead | None
-    ) -> Callable[[Index], Sequence[Value]]:
+    def _columns(self, weights: Pointer, panel: Index, segment: Index) -> Columns:
         k, step, first = self.k, self.step, segment * self.segment_steps
         if step.packed:
-            return streamed(self.arithmetic, weights + first * self.step_elements, step.vectors, ahead)
+            return streamed(self.arithmetic, weights + first * self.step_elements, step.vectors)
         is_whole = isinstance(self.columns, int) and self.columns % self.width == 0
         left = self.width if is_whole else self.columns - panel * self.width
         masks = [k.first_lanes(k.max(left - j * self.lanes, 0), self.lanes) for j in range(step.vectors)]

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 import numpy as np
 
+from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.function import Function
-from clika_cpu.jit.codegen.kernel import ceildiv
 from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32, U8, U16, Index, Pointer, Value
+from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.target import Target
 
 # Unrolling further gains nothing and takes longer to compile, but a depth of a few steps needs no loop at all.
 UNROLL = 2
 FEW_STEPS = 4
-CACHE_LINE = 64
+
+#: The vectors of the right operand at a step along the depth.
+Columns = Callable[[Index], Sequence[Value]]
 
 
 @attrs.frozen
@@ -24,6 +27,8 @@ class Arithmetic:
 
     left: np.dtype
     right: np.dtype
+    #: For a few columns of floats: a vector of this many lanes runs along the depth, and so holds a single column.
+    dot_lanes: int = 0
 
     @property
     def sums(self) -> np.dtype:
@@ -32,10 +37,11 @@ class Arithmetic:
     @property
     def group(self) -> int:
         """How many neighbours along the depth one instruction multiplies."""
-        return max(4 // self.left.itemsize, 1)
+        return self.dot_lanes or max(4 // self.left.itemsize, 1)
 
     def lanes(self, target: Target) -> int:
-        return target.lanes * 4 // self.sums.itemsize
+        """The columns in a vector."""
+        return 1 if self.dot_lanes else target.lanes * 4 // self.sums.itemsize
 
     def heights(self, target: Target) -> dict[int, int]:
         """For each width of a tile in vectors, its rows: as many as the registers hold beside the operands."""
@@ -48,10 +54,14 @@ class Arithmetic:
         return {4: 6, 3: 8, 5: 5, 2: 12, 1: 12} if target.is_x86 else {4: 5, 3: 7, 2: 8, 1: 12}
 
     def row_value(self, place: Pointer, lanes: int) -> Value:
+        if self.dot_lanes:
+            return place.load(self.dot_lanes)
         return (place if self.group == 1 else place.to(I32)).load().spread(lanes)
 
     def columns(self, place: Pointer, vectors: int, lanes: int) -> list[Value]:
         """One step along the depth of a packed panel."""
+        if self.dot_lanes:
+            return [(place + j * self.dot_lanes).load(self.dot_lanes) for j in range(vectors)]
         if self.group > 1:
             return [(place.to(I32) + j * lanes).load(lanes) for j in range(vectors)]
         if self.right != BF16:
@@ -63,7 +73,7 @@ class Arithmetic:
 
     def multiply_add(self, row: Value, column: Value, total: Value) -> Value:
         f, bits = total.f, 32 * total.lanes
-        if self.group == 1:
+        if self.left == self.sums:
             return f.fma(row, column, total)
         if self.left == BF16:
             halves = f"<{2 * total.lanes} x bfloat>"
@@ -81,41 +91,10 @@ class Arithmetic:
 FLOATS = Arithmetic(F32, F32)
 
 
-@attrs.frozen
-class Lookahead:
-    """While weights are reused across `tiles`, each of those fetches its share of the `following` weights."""
-
-    following: Pointer
-    #: The steps along the depth that all the tiles have taken so far.
-    steps_done: Index
-    tiles: Index
-
-
-def streamed(
-    arithmetic: Arithmetic, panel: Pointer, vectors: int, ahead: Lookahead | None = None
-) -> Callable[[Index], Sequence[Value]]:
-    """The columns of a packed panel at each step along its depth."""
-    f = panel.f
-    lanes = arithmetic.lanes(f.target)
-    elements = vectors * lanes * arithmetic.group
-    lines = -(-elements * arithmetic.right.itemsize // (2 * CACHE_LINE))
-    if ahead is not None:
-        pace = f.min(ceildiv(elements * arithmetic.right.itemsize, f.max(ahead.tiles, 1)), lines * CACHE_LINE)
-        # A single tile is bound by memory as it is, and the hardware's own prefetching serves it best.
-        is_shared = ahead.tiles > 1
-        pace = f.select(is_shared, pace, 0)
-        cursor = f.variable(
-            f.select(is_shared, (ahead.following.to(U8) + ahead.steps_done * pace).address, panel.address)
-        )
-
-    def columns(step: Index) -> Sequence[Value]:
-        if ahead is not None:
-            for line in range(lines):
-                (f.pointer(cursor.get(), U8) + line * CACHE_LINE).prefetch()
-            cursor.set(cursor.get() + pace)
-        return arithmetic.columns(panel + step * elements, vectors, lanes)
-
-    return columns
+def streamed(arithmetic: Arithmetic, panel: Pointer, vectors: int) -> Columns:
+    """The columns of a packed panel."""
+    lanes = arithmetic.lanes(panel.f.target)
+    return lambda step: arithmetic.columns(panel + step * (vectors * lanes * arithmetic.group), vectors, lanes)
 
 
 def _unsaturated_dot(row: Value, column: Value) -> Value:
@@ -139,29 +118,23 @@ class Tile:
     def __init__(self, f: Function, arithmetic: Arithmetic, rows: int, vectors: int) -> None:
         self._f, self._arithmetic, self._vectors = f, arithmetic, vectors
         self.lanes = arithmetic.lanes(f.target)
-        zero = f.constant(0, arithmetic.sums, self.lanes)
+        zero = f.constant(0, arithmetic.sums, arithmetic.dot_lanes or self.lanes)
         self._sums = [[f.variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def accumulate(
-        self, steps: Index, rows: Sequence[Pointer], stride: Index, columns: Callable[[Index], Sequence[Value]]
+        self, steps: Index, rows: Sequence[Pointer], stride: Index, columns: Columns, ahead: Lookahead | None = None
     ) -> None:
         """Add `steps` outer products. The rows advance by `stride` elements at each."""
         f = self._f
         unroll = steps if isinstance(steps, int) and 0 < steps <= FEW_STEPS else UNROLL
         whole = steps - steps % unroll
-        for first in f.loop(0, whole, unroll):
-            self.add(first, unroll, rows, stride, columns)
-        for step in f.loop(whole, steps, unroll=UNROLL):
-            self.add(step, 1, rows, stride, columns)
+        for start, stop, count in (0, whole, unroll), (whole, steps, 1):
+            for first in f.loop(start, stop, count):
+                if ahead is not None:
+                    ahead.advance(count)
+                self.add(first, count, rows, stride, columns)
 
-    def add(
-        self,
-        first: Index,
-        count: int,
-        rows: Sequence[Pointer],
-        stride: Index,
-        columns: Callable[[Index], Sequence[Value]],
-    ) -> None:
+    def add(self, first: Index, count: int, rows: Sequence[Pointer], stride: Index, columns: Columns) -> None:
         sums = [[total.get() for total in line] for line in self._sums]
         starts = [row + first * stride for row in rows]
         for step in range(count):
@@ -194,7 +167,8 @@ class Tile:
     def store(self, memory: Pointer, pitch: Index) -> None:
         for i, line in enumerate(self._sums):
             for j, variable in enumerate(line):
-                (memory + i * pitch + j * self.lanes).store(variable.get())
+                total = operations.across("add", variable.get()) if self._arithmetic.dot_lanes else variable.get()
+                (memory + i * pitch + j * self.lanes).store(total)
 
 
 def row_tiles(f: Function, count: Index, height: int, total: Index | None = None) -> Iterator[tuple[Index, int]]:

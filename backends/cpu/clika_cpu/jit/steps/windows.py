@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling: each channel on its own, vectors across the channels."""
+"""Depthwise convolution and pooling: each channel or small group on its own, vectors across the channels."""
 
 from __future__ import annotations
 
@@ -37,17 +37,19 @@ class WindowStep(Step):
     threads: int
     weights: View | None = None
     padding: int = 0
+    #: The channels in a group, which lies within one vector. Each tap has a line of weights for each of them.
+    members: int = 1
 
     @property
     def name(self) -> str:
-        return "pool" if self.weights is None else "depthwise"
+        return "pool" if self.weights is None else "depthwise" if self.members == 1 else "grouped"
 
     def emit(self, k: Kernel) -> None:
         *lines, width, channels = k.dims(self.shape)
         counts = [*lines, ceildiv(width, PIECE_POSITIONS)]
         units = k.dim(dims.product(self.shape[:-2])) * counts[-1]
         tasks = k.min(units, TASKS_PER_THREAD * self.threads)
-        taps = math.prod(window.size for window in self.windows)
+        taps = self.members * math.prod(window.size for window in self.windows)
         (task,) = k.task([tasks], k.dim(dims.product(self.shape)) * (taps + 2) // k.target.lanes)
         for unit in k.loop(*(units * n // k.max(tasks, 1) for n in (task, task + 1))):
             *line, piece = k.unravel(unit, counts)
@@ -79,17 +81,18 @@ class WindowStep(Step):
         corner = k.at(self.x, line[0], *(0 for _ in line[1:]), left, channel)
         for row, row_taps in self._rows(k, line[1:], corner, 0, 0):
             low, high = (0, window.size) if count > 1 else _taps_inside(k, window, left, k.dim(self.x.shape[-2]))
-            loaded: dict[object, Value] = {}
-            for tap in k.loop(low, high, unroll=MAX_UNROLLED_TAPS):
-                serial = row_taps * window.size + tap
-                weight = None if self.weights is None else k.at(self.weights, serial, channel).load(lanes, mask)
-                for i, total in enumerate(totals):
-                    shift = tap * window.dilation + i * window.stride
-                    key = shift if isinstance(shift, int) else i
-                    if key not in loaded:
-                        place = row + k.offset(self.x.strides.axes[-2:], [shift])
-                        loaded[key] = place.load(lanes, mask).cast(self.sums)
-                    total.set(self._join(total.get(), loaded[key], weight))
+            for member in range(self.members):
+                loaded: dict[object, Value] = {}
+                for tap in k.loop(low, high, unroll=max(MAX_UNROLLED_TAPS // self.members, 3)):
+                    serial = (row_taps * window.size + tap) * self.members + member
+                    weight = None if self.weights is None else k.at(self.weights, serial, channel).load(lanes, mask)
+                    for i, total in enumerate(totals):
+                        shift = tap * window.dilation + i * window.stride
+                        key = shift if isinstance(shift, int) else i
+                        if key not in loaded:
+                            place = row + k.offset(self.x.strides.axes[-2:], [shift])
+                            loaded[key] = self._spread(place.load(lanes, mask).cast(self.sums), member)
+                        total.set(self._join(total.get(), loaded[key], weight))
         return [total.get() for total in totals]
 
     def _rows(
@@ -104,6 +107,10 @@ class WindowStep(Step):
         for tap in k.loop(*_taps_inside(k, window, k.value(top), k.dim(self.x.shape[axis + 1]))):
             moved = row + k.offset(self.x.strides.axes[axis + 1 :], [top + tap * window.dilation])
             yield from self._rows(k, line, moved, taps * window.size + tap, axis + 1)
+
+    def _spread(self, x: Value, member: int) -> Value:
+        """One channel of each group, in all of that group's lanes."""
+        return x if self.members == 1 else x.pick([lane - lane % self.members + member for lane in range(x.lanes)])
 
     def _join(self, total: Value, x: Value, weight: Value | None) -> Value:
         if weight is None:

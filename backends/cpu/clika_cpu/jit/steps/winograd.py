@@ -16,7 +16,8 @@ from clika_cpu.jit.codegen.function import Variable
 from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, I64, U64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
-from clika_cpu.jit.steps.microkernel import FLOATS, Lookahead, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.steps.lookahead import Lookahead
+from clika_cpu.jit.steps.microkernel import FLOATS, Tile, panel_columns, panel_vectors, row_tiles, streamed
 from clika_cpu.jit.target import Target
 
 # A block's transformed inputs and products share the second-level cache with the weights that stream through it.
@@ -163,14 +164,14 @@ class _Emitter:
         k, size = self.k, self.steps * self.width
         for point in k.loop(0, self.points):
             weights = k.start(self.step.weights) + (panel * self.points + point) * size
+            ahead = Lookahead(weights, weights + size, 4 * self.width, ceildiv(count, self.height))
             for row, height in row_tiles(k, count, self.height, tiles):
                 tile, top = (
                     Tile(k, FLOATS, height, self.step.vectors),
                     self.inputs + (row * self.input_pitch + point * self.depth),
                 )
-                ahead = Lookahead(weights + size, row // self.height * self.steps, ceildiv(count, self.height))
-                columns = streamed(FLOATS, weights, self.step.vectors, ahead)
-                tile.accumulate(self.steps, [top + i * self.input_pitch for i in range(height)], 1, columns)
+                columns = streamed(FLOATS, weights, self.step.vectors)
+                tile.accumulate(self.steps, [top + i * self.input_pitch for i in range(height)], 1, columns, ahead)
                 tile.store(self.sums + (row * self.sum_pitch + point * self.width), self.sum_pitch)
 
     def _transform_output(self, tile: Index, valid: Index, poison: Variable) -> Pointer:
