@@ -88,12 +88,12 @@ class Engine:
 
     def run(self, inputs: Any, bound: Any, options: ExecutionOptions | None) -> list[Any]:
         if self._plain and bound is None and options is None:
-            # Arrays of shapes and types that were served before need no second check.
+            # Arrays of shapes and types that were served before need no second check, and new ones only a quick one.
             given = [*map(inputs.get, self._names)] if type(inputs) is dict else inputs
             if type(given) is list and len(given) == len(inputs):
                 session = self._session
                 key = tuple([(x.shape, x.dtype) if type(x) is ndarray else None for x in given])
-                if (route := session.routes.get(key)) is not None:
+                if (route := session.routes.get(key)) is not None or self.interface.fits(key):
                     return session.run(given, None, route)
         limit = self._workshop.options.memory_limit
         with self.device.activate(self.stream), budget.limited(limit) if limit else contextlib.nullcontext():

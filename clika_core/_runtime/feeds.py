@@ -23,6 +23,16 @@ class Interface:
         self.outputs = [spec_of(value) for value in graph.outputs]
         self.input_names = [spec.name for spec in self.inputs]
         self.output_names = [spec.name for spec in self.outputs]
+        self._kinds = [(spec.dtype, spec.dims) for spec in self.inputs]
+
+    def fits(self, found: Sequence[tuple[tuple[int, ...], Any] | None]) -> bool:
+        """Whether arrays of these shapes and types are just as declared. A decoder's many caches are checked as one."""
+        if len(found) != len(self._kinds):
+            return False
+        return all(
+            seen is not None and dtype is not None and seen[1] == dtype and tensors.has_shape(seen[0], sizes)
+            for (dtype, sizes), seen in set(zip(self._kinds, found, strict=True))
+        )
 
     def accept(self, given: Any, device: Device) -> dict[str, Any]:
         """The inputs, checked and converted, in declaration order."""

@@ -73,11 +73,11 @@ class Session:
     def run(self, inputs: Sequence[Any], times: list[StepTime] | None, route: Route | None = None) -> list[Any]:
         route = route or self.routes.get(signature(inputs))
         if route is None:
-            return self._search(inputs, times, self._sight(inputs), None)
+            return self._search(inputs, times, {}, None)
         try:
             return route[0](inputs, route[1], times)
         except Miss as miss:
-            return self._search(inputs, times, self._sight(inputs) | miss.sightings, route[2])
+            return self._search(inputs, times, dict(miss.sightings), route[2])
 
     def _search(
         self, inputs: Sequence[Any], times: list[StepTime] | None, hints: dict[Value, Sighting], failed: Plan | None
@@ -88,7 +88,7 @@ class Session:
                 plan = next((plan for plan in self._plans if plan not in tried), None)
                 if plan is None:
                     attempts += 1
-                    plan = self._new_plan(hints) if len(self._plans) < MAX_PLANS else None
+                    plan = self._new_plan(self._sight(inputs) | hints) if len(self._plans) < MAX_PLANS else None
             if plan is None:
                 break
             tried.add(plan)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,6 @@ from clika_core._shapes import dims
 from clika_core._shapes.assumptions import Guard
 from clika_core._shapes.contents import MAX_ELEMENTS
 
-_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
 @attrs.define
@@ -65,8 +63,7 @@ class Checkpoint:
 
     def __init__(self, bindings: Sequence[Binding], guards: Sequence[Guard], extents: Extents) -> None:
         self.bindings, self._extents = bindings, extents
-        self._guards = dims.evaluator(dim for dim, _ in guards)
-        self._relations = [_RELATIONS[relation] for _, relation in guards]
+        self._guards = dims.evaluator(f"{dim}{relation}0" for dim, relation in guards)
 
     def admit(self, values: Sequence[Any], sizes: dict[str, int]) -> dict[str, int] | None:
         """Add to `sizes`, and return them if the guards hold."""
@@ -85,7 +82,7 @@ class Checkpoint:
                         return None
                     sizes.update(zip(binding.sizes, value.shape, strict=True))
                     has_empty |= 0 in value.shape
-        if not all(holds(gap, 0) for holds, gap in zip(self._relations, self._guards(sizes), strict=True)):
+        if not all(self._guards(sizes)):
             return None
         if not self._extents.admit(sizes, has_empty):
             raise Misfit({})

@@ -27,14 +27,18 @@ def accept(given: Any, spec: TensorSpec, device: Device) -> Any:
         return [to_host(_tensor(item, spec, device), device) for item in given]
     tensor = _tensor(given, spec, device)
     declared = spec.dims
-    if declared is not None and (
-        len(declared) != len(tensor.shape)
-        or any(0 <= expected != found for expected, found in zip(declared, tensor.shape, strict=True))
-    ):
+    if declared is not None and not has_shape(tensor.shape, declared):
         lacks_batch = len(declared) == len(tensor.shape) + 1 and declared[0] in (1, TensorSpec.DYNAMIC_DIM)
         advice = "; the batch axis is missing, add it with x[None]" if lacks_batch else ""
         raise invalid(f"input {spec} was given the shape {list(tensor.shape)}{advice}")
     return tensor
+
+
+def has_shape(shape: Sequence[int], declared: Sequence[int] | None) -> bool:
+    return declared is None or (
+        len(declared) == len(shape)
+        and not any(0 <= expected != found for expected, found in zip(declared, shape, strict=True))
+    )
 
 
 def _is_list_of_arrays(given: Any) -> bool:

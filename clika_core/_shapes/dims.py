@@ -223,8 +223,8 @@ def static(dim: Dim) -> int:
     return dim
 
 
-def evaluator(dims: Iterable[Dim]) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
-    """Compile `dims` to one function from the symbols' values to theirs."""
+def evaluator(dims: Iterable[Dim | str]) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
+    """Compile `dims`, or comparisons of them, to one function from the symbols' values to theirs."""
     code = compile("(" + "".join(f"{dim}," for dim in dims) + ")", "<dimensions>", "eval")
     return functools.partial(eval, code, {"__builtins__": {}, "min": min, "max": max})
 

@@ -55,3 +55,9 @@ def test_a_one_sided_transform_can_be_undone(length):
 )
 def test_refuses(case, message):
     case.assert_refused(message)
+
+
+def test_a_faint_bin_of_an_stft_does_not_cancel_to_zero():
+    (spectrum,) = Case("STFT", np.float32([[[1], [-1], [1e-9], [0]]]), 4).run()
+    assert spectrum.dtype == np.float32
+    np.testing.assert_allclose(spectrum[0, 0, 0], [1e-9, 0], rtol=1e-6)

@@ -40,6 +40,8 @@ def stft(
         raise invalid(f"the window must have the shape [{length}], found {list(window.shape)}")
     if length > signal.shape[1]:
         raise invalid(f"a frame of {length} samples does not fit in a signal of {signal.shape[1]}")
+    # In float32 a faint bin may cancel to exactly 0, and the phase that vocoders take of it, 0 / 0, is NaN.
+    signal = signal.astype(np.result_type(signal, np.float64))
     frames = np.lib.stride_tricks.sliding_window_view(signal, length, axis=1)[:, :: _positive(frame_step, "frame_step")]
     return _parts(_spectrum(frames if window is None else frames * widened(window), length, -1, onesided), x.dtype)
 
