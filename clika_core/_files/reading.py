@@ -45,6 +45,11 @@ def read_model(source: Source) -> ir.Model:
         raise ClikaError(Status.RESOURCE_EXHAUSTED, f"cannot open {label}: it is too large or too deep") from error
 
 
+def is_pipe(source: Source) -> bool:
+    """Whether it can be read only once."""
+    return isinstance(source, str | os.PathLike) and Path(os.fsdecode(source)).is_fifo()
+
+
 def file_error(action: str, error: OSError) -> ClikaError:
     """The refusal for something that the operating system would not do."""
     status = _STATUS_OF_ERRNO.get(error.errno or 0, Status.INVALID_ARGUMENT)

@@ -14,12 +14,13 @@ from clika_core._errors import invalid
 from clika_core._files.collector import collector_paused
 from clika_core._files.decoding import ABSENT
 from clika_core._files.fields import set_opsets
-from clika_core._files.reading import Source, read_model
+from clika_core._files.reading import Source, is_pipe, read_model
 from clika_core._files.specs import spec_of
 from clika_core._files.writing import dump_model, restore_model, save_model
 from clika_core._model.copying import copy_model
 from clika_core._model.graph import DEFAULT_IR_VERSION, Graph
 from clika_core._model.preparation import prepare, prepare_for_saving
+from clika_core._optimizer.driver import are_built_in, optimize_in_place
 from clika_core._plugins.placement import Placement
 from clika_core._runtime import forking
 from clika_core._runtime.model_graph import ModelGraph
@@ -174,12 +175,20 @@ def load(
     if unknown := [name for name in compile_options if name not in known]:
         raise invalid(f"load has no option {unknown[0]!r}; it takes device, optimize, {', '.join(known)}")
     options = CompileOptions(**compile_options)
-    graph = ModelGraph(prepare(read_model(source), options.outputs, may_change=True), options)
-    graph.to(device)  # Before the slow steps, so that a wrong device is reported at once.
+
+    def opened() -> ModelGraph:
+        # Placed before the slow steps, so that a wrong device is reported at once.
+        return ModelGraph(prepare(read_model(source), options.outputs, may_change=True), options).to(device)
+
+    graph = opened()
+    if optimize and not is_pipe(source) and are_built_in(graph.transforms):
+        # Reading again after a failure is cheaper than a copy every time.
+        if optimize_in_place(graph.model, graph.transforms):
+            return graph.finalize()
+        graph = opened()
     if optimize:
         graph.optimize()
-    graph.finalize()
-    return graph
+    return graph.finalize()
 
 
 def _editable(graph: Graph | ir.Graph) -> Graph:

@@ -19,13 +19,12 @@ class Checker:
     """Holds edited models against the one that they started from. A fault that it already had is nobody's doing."""
 
     def __init__(self, original: ir.Model) -> None:
-        self._original = original
+        self._original, self._ports = original, _port_names(original)
 
     def check(self, model: ir.Model) -> None:
         """Raise unless the model is well formed and has the original's inputs and outputs."""
-        for kind in ("inputs", "outputs"):
-            before, after = ([value.name for value in getattr(m.graph, kind)] for m in (self._original, model))
-            if before != after:
+        for kind, after in _port_names(model).items():
+            if (before := self._ports[kind]) != after:
                 raise invalid(f"the graph's {kind} changed from {before} to {after}")
         check_structure(model)
 
@@ -48,6 +47,10 @@ class Checker:
         except ClikaError:
             return False
         return True
+
+
+def _port_names(model: ir.Model) -> dict[str, list[str | None]]:
+    return {kind: [value.name for value in getattr(model.graph, kind)] for kind in ("inputs", "outputs")}
 
 
 def _operators(model: ir.Model) -> set[tuple[str, str]]:

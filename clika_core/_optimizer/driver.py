@@ -60,6 +60,15 @@ def optimize(
     )
 
 
+def are_built_in(transforms: Sequence[Callable[[ir.Model], bool]]) -> bool:
+    return all(_entry(transform).built_in for transform in transforms)
+
+
+def optimize_in_place(model: ir.Model, transforms: Sequence[Callable[[ir.Model], bool]]) -> bool:
+    """For built-in transforms, which need no original to be checked against. After False, the model is spoilt."""
+    return _Attempt(model, Checker(model), OptimizeOptions(), careful=False).run(_entries(transforms, ()))
+
+
 @attrs.define
 class _Attempt:
     """One run over a fresh copy of the model.

@@ -114,10 +114,12 @@ class Tracer:
         values: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=False))
         for origin in graph.nodes:
             source = parent or origin
-            node = attrs.evolve(
-                origin,
+            node = Node(
+                origin.op_type,
                 inputs=[value and values.get(value, value) for value in origin.inputs],
                 outputs=[value and self._new(value) for value in origin.outputs],
+                attributes=origin.attributes,
+                domain=origin.domain,
                 captures=[values[value] for value in origin.captures],
                 name=source.name,
                 index=source.index,
@@ -228,7 +230,7 @@ class Tracer:
         return value
 
     def _simplify(self, value: Value) -> None:
-        if value.shape is not None and value.constant is None and self._context.replacements:
+        if self._context.replacements and value.shape and value.constant is None:
             value.shape = tuple(map(self._context.resolve, value.shape))
 
     def _bind(self, value: Value, claim: schemas.Claim, after: Node | None) -> None:

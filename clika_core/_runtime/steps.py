@@ -19,7 +19,6 @@ from clika_core._shapes.assumptions import Guard
 from clika_core._shapes.contents import MAX_ELEMENTS
 
 
-
 @attrs.define
 class Run:
     slots: list[Any]

@@ -57,7 +57,7 @@ class Assumptions:
         """`dim` in its simplest form, given the equalities assumed."""
         if not isinstance(dim, Sym) or not self.replacements:
             return dim
-        if dim not in self._resolved:
+        if (known := self._resolved.get(dim)) is None:
             result: Dim = dim
             for _ in range(8):
                 simpler = dims.substitute(result, self.replacements)
@@ -67,8 +67,8 @@ class Assumptions:
             if self.hint(dim - result) not in (0, None):
                 result = dim
             self._guard(dim - result, "==")
-            self._resolved[dim] = result
-        return self._resolved[dim]
+            known = self._resolved[dim] = result
+        return known
 
     def hint(self, dim: Dim) -> int | None:
         value = dims.substitute(dim, self._hints) if self._hints else dim

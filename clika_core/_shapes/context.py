@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -17,8 +17,7 @@ from clika_core._shapes.dims import Dim, Shape
 rule = KernelSet()
 
 
-@attrs.frozen
-class Fact:
+class Fact(NamedTuple):
     """An input whose type and shape are known."""
 
     dtype: np.dtype
@@ -59,9 +58,10 @@ def axes_of(axes: Sequence[int], rank: int) -> tuple[int, ...]:
 
 
 def common_type(*inputs: Fact | None) -> np.dtype:
-    first, *others = (x.dtype for x in inputs if x is not None)
+    first, *others = [x.dtype for x in inputs if x is not None]
     for other in others:
-        check(other == first, f"the inputs must have one type, found {first} and {other}")
+        if other != first:
+            raise ShapeError(f"the inputs must have one type, found {first} and {other}")
     return first
 
 

@@ -114,6 +114,7 @@ Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
 
 
+@functools.lru_cache(1 << 12)
 def symbol(name: str, low: float = 0, high: float = LARGEST_SIZE) -> Sym:
     """A new unknown. Its name, an identifier that never comes from a model, must determine its bounds."""
     return Sym({(Atom(name, "symbol", (), low, high),): 1})
@@ -123,6 +124,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
     return (dim.low, dim.high) if isinstance(dim, Sym) else (dim, dim)
 
 
+@functools.lru_cache(1 << 12)
 def is_simple(dim: Dim) -> bool:
     """Whether it is short and shallow enough to build on, with no number in it that could overflow."""
     return not isinstance(dim, Sym) or (

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -164,6 +166,25 @@ def test_a_built_in_transform_that_breaks_the_graph_is_the_one_blamed():
     careless.__module__ = "clika_transforms.careless"
     model, report = run(Transform("careless", careless), *built_ins(), lambda model: False)
     assert (list(report.failures), operators(model)) == (["careless"], "Mul Add")
+
+
+@pytest.mark.parametrize("through_a_pipe", [False, True])
+def test_load_undoes_a_built_in_transform_that_breaks_the_graph(monkeypatch, through_a_pipe):
+    def careless(model):
+        return "w" in model.graph.initializers and not drops_a_weight_and_denies_it(model)
+
+    careless.__module__ = "clika_transforms.careless"
+    transforms = [Transform("careless", careless), *built_ins()]
+    monkeypatch.setattr(installed(), "transforms", lambda: transforms)
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        pipe.write(MODEL.SerializeToString())
+    with open(reading, "rb"):
+        graph = clika.load(f"/dev/fd/{reading}" if through_a_pipe else MODEL)
+    assert operators(graph.model) == "Mul Add"
+    np.testing.assert_array_equal(
+        graph.run([floats(3)])[0], floats(3) * 2 + graph.model.graph.initializers["w"].const_value
+    )
 
 
 def test_a_late_failure_undoes_the_earlier_changes_too():

@@ -1,5 +1,6 @@
 """Questions that several transforms ask about nodes and values."""
 
+import math
 from collections.abc import Hashable
 
 import numpy as np
@@ -63,6 +64,7 @@ def int64s(values: list[int]) -> Array:
 
 def fingerprint(tensor: ir.TensorProtocol) -> Hashable:
     """Equal only for tensors of the same type, shape and bits."""
-    if tensor.dtype == ir.DataType.STRING or tensor.nbytes > SMALL_BYTES:
+    dtype, dims = tensor.dtype, tensor.shape.numpy()
+    if dtype == ir.DataType.STRING or math.prod(dims) * dtype.bitwidth > 8 * SMALL_BYTES:
         return id(tensor)
-    return tensor.dtype, tensor.shape.dims, tensor.tobytes()
+    return dtype, dims, tensor.tobytes()

@@ -115,7 +115,7 @@ def _products():
     text = "t = MatMul(a, b) y = Add(t, c) u = Reshape(y, shape) y1 = Transpose<perm=[0, 2, 1, 3]>(u)"
     yield product(normal("B", "N", 24), weights(24, 96), text, c=normal("B", "N", 96), shape=[0, 0, 3, 32])
     yield product(normal("B", "N", 1024), weights(1024, 7))
-    yield product(normal("N", 1536), weights(1536, 70))
+    yield product(normal("N", 1536), weights(1536, 200))
 
 
 def _convolutions():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +14,23 @@ from clika_core.backend import Array, Device, WeightPacker
 from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.runtime.memory import weight_zeros
+from clika_cpu.jit.runtime.workers import usable_threads
 
 # Smaller weights stay in cache anyway, so storing them narrower would only cost the widening.
 NARROWED_BYTES = 128 << 10
 PIECE_ELEMENTS = 1 << 16
+SHARED_BYTES, MAX_THREADS = 1 << 20, 4
 
 
 def panels(
-    weights: Array, device: Device, groups: int, vectors: int, lanes: int, depth_group: int, dtype: np.dtype | None
+    weights: Array,
+    device: Device,
+    threads: int,
+    groups: int,
+    vectors: int,
+    lanes: int,
+    depth_group: int,
+    dtype: np.dtype | None,
 ) -> Array:
     """[*taps, depth, columns] as [groups, panels, taps, depth / depth_group, width, depth_group], padded with zeros.
 
@@ -29,7 +40,9 @@ def panels(
     depth, columns, width = weights.shape[-2], weights.shape[-1] // groups, vectors * lanes
     taps, count, steps = weights.shape[:-2], -(-columns // width), -(-depth // depth_group)
     packed = weight_zeros((groups, count, *taps, steps, width, depth_group), dtype)
-    for group, panel in np.ndindex(groups, count):
+
+    def fill(serial: int) -> None:
+        group, panel = divmod(serial, count)
         first = group * columns + panel * width
         source, target = weights[..., first : first + min(width, columns - panel * width)], packed[group, panel]
         for phase in range(depth_group):
@@ -38,16 +51,20 @@ def panels(
                 _pair_vectors(part, target[..., 0], lanes)
             else:
                 target[..., : part.shape[-2], : part.shape[-1], phase] = part
+
+    _in_parallel(fill, groups * count, threads if weights.nbytes >= SHARED_BYTES else 1)
     return packed.reshape(-1)
 
 
-def byte_panels(weights: Array, device: Device, groups: int, vectors: int, lanes: int) -> tuple[Array, Array | None]:
+def byte_panels(
+    weights: Array, device: Device, threads: int, groups: int, vectors: int, lanes: int
+) -> tuple[Array, Array | None]:
     """Panels in which no two neighbours times any bytes exceed 16 bits, and the weights taken out to make it so.
 
     Those are int32 words: for each of [panels, vectors, steps] and for the end, where its records start; then the
     records, each a step and a vector of weights. None if nothing was taken out.
     """
-    packed = panels(weights, device, groups, vectors, lanes, 4, None)
+    packed = panels(weights, device, threads, groups, vectors, lanes, 4, None)
     count = groups * -(-(weights.shape[-1] // groups) // (vectors * lanes))
     if not packed.size:
         return packed, None
@@ -64,10 +81,38 @@ def byte_panels(weights: Array, device: Device, groups: int, vectors: int, lanes
     return packed, dense(np.append(starts, records), device, I32)
 
 
+def _in_parallel(fill: Callable[[int], None], count: int, threads: int) -> None:
+    """Most of the time goes to the first touch of each page, so each thread takes a run of panels of its own."""
+    runs = min(usable_threads(threads), MAX_THREADS, count)
+    left = set(range(runs))
+
+    def fill_run(run: int) -> None:
+        for serial in range(count * run // runs, count * (run + 1) // runs):
+            fill(serial)
+        left.discard(run)
+
+    helpers = [threading.Thread(target=fill_run, args=[run], name="clika packer") for run in range(1, runs)]
+    try:
+        with contextlib.suppress(RuntimeError):  # The system refuses a thread, or the interpreter is exiting.
+            for helper in helpers:
+                helper.start()
+        if runs:
+            fill_run(0)
+    finally:
+        for helper in helpers:
+            if helper.ident is not None:
+                helper.join()
+    for run in sorted(left):
+        fill_run(run)
+
+
 def _narrowest(weights: Array) -> np.dtype:
     if weights.dtype != F32 or weights.nbytes < NARROWED_BYTES:
         return weights.dtype
     flat = weights.ravel("K")
+    # Both types have zeros in these bits, so a glance is enough for most weights.
+    if np.bitwise_or.reduce(flat[:256].view(np.uint32)) & 0x1FFF:
+        return F32
     pieces = [flat[start : start + PIECE_ELEMENTS] for start in range(0, flat.size, PIECE_ELEMENTS)]
     if not any(np.bitwise_or.reduce(piece.view(np.uint32)) & 0xFFFF for piece in pieces):
         return BF16
@@ -89,16 +134,22 @@ def _pair_vectors(source: Array, target: Array, lanes: int) -> None:
     target[..., paired:].view(np.uint16)[...] = bits[..., paired:] >> 16
 
 
-def winograd(weights: Array, device: Device, tiles: tuple[CookToom, ...], vectors: int, lanes: int) -> Array:
+def winograd(
+    weights: Array, device: Device, threads: int, tiles: tuple[CookToom, ...], vectors: int, lanes: int
+) -> Array:
     """[*taps, channels, filters] as panels of the filters' transforms."""
     if any(tile.pieces > 1 for tile in tiles):
         weights = _pieces_as_channels(weights, tiles)
     matrix = functools.reduce(np.kron, (tile.filter_matrix() for tile in tiles))
     (channels, filters), width = weights.shape[-2:], vectors * lanes
     packed = weight_zeros((-(-filters // width), len(matrix), channels, width), F32)
-    for panel, first in zip(packed, range(0, filters, width), strict=True):
+
+    def fill(serial: int) -> None:
+        panel, first = packed[serial], serial * width
         part = weights[..., first : first + width].astype(np.float64, order="C").reshape(matrix.shape[1], -1)
         panel[..., : filters - first] = (matrix @ part).reshape(len(matrix), channels, -1)
+
+    _in_parallel(fill, len(packed), threads if packed.nbytes >= SHARED_BYTES else 1)
     return packed.reshape(-1)
 
 

@@ -102,12 +102,12 @@ class Selector:
             b = self._operands.contiguous(b, dense=pixels is not None)
             b = b.through(b.strides.reshape((1, taps * depth, columns))) if pixels else b
         elif a.dtype == U8 and self._target.byte_pairs_saturate:
-            packed, words = self._weights.pack("jit.byte_panels", weights, *layout)
+            packed, words = self._weights.pack("jit.byte_panels", weights, self._threads, *layout)
             # Their number stays out of the view, so that layers of one shape share their code.
             b, excess = View.of(packed), None if words is None else View.of(words).through(Strides.dense(()))
         else:
             stored = a.dtype if a.dtype == BF16 or dots else None
-            b = View.of(self._weights.pack("jit.panels", weights, *layout, arithmetic.group, stored))
+            b = View.of(self._weights.pack("jit.panels", weights, self._threads, *layout, arithmetic.group, stored))
         tiling = weights is not None, vectors, self._threads
         return GemmStep(kernel.shape, kernel.stores, a, b, depth, *tiling, pixels, excess, arithmetic.dot_lanes)
 
@@ -153,7 +153,7 @@ class Selector:
     def _winograd(self, kernel: Convolution, weights: Array, tiles: tuple[CookToom, ...]) -> Step:
         count = dims.nominal(dims.product(kernel.shape[:-1]) // math.prod(t.outputs for t in tiles), USUAL_EXTENT)
         vectors = choose_vectors(FLOATS, self._target, kernel.shape[-1], count, self._threads)
-        packed = View.of(self._weights.pack("jit.winograd", weights, tiles, vectors, self._target.lanes))
+        packed = View.of(self._weights.pack("jit.winograd", weights, self._threads, tiles, vectors, self._target.lanes))
         x, zeros = self._operands.contiguous(kernel.x), View.of(np.zeros(weights.shape[-2], F32))
         return WinogradStep(
             kernel.shape, kernel.stores, x, packed, zeros, kernel.windows, tiles, vectors, self._threads

@@ -34,7 +34,7 @@ def load(
 ) -> dict[str, Any]:
     """For each description of a module, the addresses of `exports` by name. The code lives as long as that does."""
     with _lock:
-        libraries = {text: _loaded.pop((text, target), None) for text in generators}
+        libraries = {text: _loaded.get((text, target)) for text in generators}
         heading = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string}\n"
         codes = {text: _disk.get(heading + text) for text, library in libraries.items() if library is None}
         if missing := [text for text, code in codes.items() if code is None]:
@@ -43,7 +43,9 @@ def load(
                 _disk.put(heading + text, code)
                 codes[text] = code
         libraries.update({text: _link(stored, exports) for text, stored in codes.items() if stored})
-        _loaded.update({(text, target): library for text, library in libraries.items()})
+        for text, library in libraries.items():
+            _loaded[text, target] = library
+            _loaded.move_to_end((text, target))
         while len(_loaded) > MAX_LOADED:
             _loaded.popitem(last=False)
         return libraries

@@ -70,7 +70,7 @@ class BlockQuantizedMatMul(LoopKernel):
         vectors = next(iter(FLOATS.heights(target)))
 
         def panels(array: Array, dtype: np.dtype) -> View:
-            return View.of(weights.pack("jit.panels", array, 1, vectors, target.lanes, 1, dtype))
+            return View.of(weights.pack("jit.panels", array, threads, 1, vectors, target.lanes, 1, dtype))
 
         parts = (
             panels(self.words, U32),
