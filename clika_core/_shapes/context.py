@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
@@ -17,7 +17,8 @@ from clika_core._shapes.dims import Dim, Shape
 rule = KernelSet()
 
 
-class Fact(NamedTuple):
+@attrs.frozen
+class Fact:
     """An input whose type and shape are known."""
 
     dtype: np.dtype

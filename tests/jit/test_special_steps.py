@@ -13,20 +13,18 @@ import clika_core as clika
 from clika_cpu.jit.target import Target
 
 
-def _recurrent(op, hidden, direction="forward", *, layout=0, complete=False):
-    gates, sides = {"LSTM": 4, "GRU": 3}[op], 1 + (direction == "bidirectional")
+def _recurrent(op, hidden, direction="forward", *, layout=0, complete=False, more="", kernel=None):
+    gates, sides = {"LSTM": 4, "GRU": 3, "RNN": 1}[op], 1 + (direction == "bidirectional")
     state = normal(*(("M", sides) if layout else (sides, "M")), hidden)
-    operands = {"w": weights(sides, gates * hidden, 5), "r": weights(sides, gates * hidden, hidden)}
+    operands = {"w": weights(sides, gates * hidden, 5), "r": weights(sides, gates * hidden, hidden, scale=hidden**-0.5)}
     if complete:
         operands |= {"b": weights(sides, 2 * gates * hidden), "n": integers(0, "H", "M", dtype=np.int32), "h": state}
         operands |= {"c": state} if op == "LSTM" else {}
-    settings = f'hidden_size={hidden}, direction="{direction}", layout={layout}' + ", linear_before_reset=1" * (
-        gates == 3
-    )
-    outputs = ", ".join(["y", "y1", "y2"][: gates - 1])
+    settings = f'hidden_size={hidden}, direction="{direction}", layout={layout}{more}'
+    outputs = "y, y1, y2" if op == "LSTM" else "y, y1"
     x = normal(*(("M", "H") if layout else ("H", "M")), 5)
     text = f"{outputs} = {op}<{settings}>(x, {', '.join(operands)})"
-    return Case(text, opset=22, kernel=op.lower(), tolerance=3, x=x, **operands)
+    return Case(text, opset=22, kernel=kernel or op.lower(), tolerance=3, x=x, **operands)
 
 
 def _few_bits(bits, block, depth, columns, *, zeros=False):
@@ -44,8 +42,16 @@ def _few_bits(bits, block, depth, columns, *, zeros=False):
 CASES = [
     _recurrent("LSTM", 32),
     _recurrent("LSTM", 21, "bidirectional", complete=True),
-    _recurrent("GRU", 19, "reverse", complete=True),
-    _recurrent("GRU", 16, "bidirectional", layout=1, complete=True),
+    _recurrent("GRU", 19, "reverse", complete=True, more=", linear_before_reset=1"),
+    _recurrent("GRU", 16, "bidirectional", layout=1, complete=True, more=", linear_before_reset=1"),
+    _recurrent("GRU", 35, "bidirectional", complete=True, kernel="gru.reset_first"),
+    _recurrent("RNN", 40, "bidirectional", complete=True),
+    _recurrent("RNN", 7, more=', activations=["Relu"]', kernel="rnn.relu"),
+    # Large enough for threads to share each time step.
+    _recurrent("LSTM", 200, "bidirectional", complete=True),
+    _recurrent("GRU", 230, complete=True),
+    Case("y = CumSum(a, axis)", kernel="scan", a=integers(0, 1, "B", "9*N"), axis=1),
+    Case("y = CumProd<exclusive=1, reverse=1>(a, axis)", opset=26, kernel="scan", a=normal("B", "H", "M"), axis=1),
     _few_bits(4, 32, 1120, 70),
     _few_bits(4, 16, 48, 129, zeros=True),
     _few_bits(2, 64, 192, 5, zeros=True),

@@ -72,6 +72,11 @@ def _movement():
     yield Case("y = GatherElements<axis=1>(a, i)", a=normal("N", "M"), i=integers("-M", "M-1", "N", 5, dtype=np.int32))
     yield Case("y = GatherND<batch_dims=1>(a, i)", a=image, i=integers(-7, 6, "B", "N", 2))
     yield Case("y = Slice(a, s, e, axes, by)", a=image, s=[-1, 1], e=[-99, 6], axes=[3, 2], by=[-2, 3])
+    for step, dtype in (-1, np.float32), (2, np.float32), (3, np.uint8), (4, np.float64):
+        ends = {"s": [-1 if step < 0 else step - 1], "e": [999 * step], "axes": [1], "by": [step]}
+        yield Case("y = Slice(a, s, e, axes, by)", a=anything("B", f"{abs(step)}*N", dtype=dtype), **ends)
+    text = "t = Gather(a, i) y = Transpose<perm=[0, 2, 1]>(t)"
+    yield Case(text, a=normal(11, 21), i=integers(-11, 10, "B", "N"))
     yield Case("t = Neg(b) y = Concat<axis=1>(a, t, a)", a=normal("N", 3), b=normal("N", "M"))
     yield Case("p, q = Split<axis=-1, num_outputs=2>(a) t = Concat<axis=-1>(q, p) y = Mul(t, a)", a=normal("N", 26))
     yield Case("y = Tile(a, r) y1 = Trilu(a)", a=normal("H", "W"), r=[2, 3])

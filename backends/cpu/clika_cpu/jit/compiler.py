@@ -11,11 +11,11 @@ from clika_core.loops import Lowerer
 from clika_cpu.jit.codegen.values import BF16
 from clika_cpu.jit.runtime.program import NativeProgram
 from clika_cpu.jit.selection import Selector
-from clika_cpu.jit.steps import block_quantized, recurrent
+from clika_cpu.jit.steps import block_quantized, recurrent, running_totals
 from clika_cpu.jit.target import Target
 
 _DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))]
-_lowerer = Lowerer(_DTYPES, [*recurrent.lowering, *block_quantized.lowering])
+_lowerer = Lowerer(_DTYPES, [*recurrent.lowering, *block_quantized.lowering, *running_totals.lowering])
 
 
 def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:

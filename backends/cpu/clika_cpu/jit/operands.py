@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from clika_core.loops import Dim, Loop, Store, Strides, View, const, dims, load
 
 
@@ -16,6 +18,12 @@ class Operands:
         """The copies asked for since the last call, which must run before the step that asked."""
         loops, self._loops = self._loops, []
         return loops
+
+    def zeros(self, dtype: np.dtype, shape: Sequence[Dim]) -> View:
+        """Memory that the step may write, cleared before each run of it."""
+        view = View.new(dtype, shape)
+        self._loops.append(Loop(shape=tuple(shape), stores=(Store(view, const(0, dtype)),)))
+        return view
 
     def contiguous(self, view: View, axis: int = -1, *, dense: bool = False) -> View:
         """The view, or a copy of it with stride 1 along `axis`. What it repeats is copied once, unless `dense`."""

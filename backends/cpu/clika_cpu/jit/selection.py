@@ -42,6 +42,7 @@ from clika_cpu.jit.steps.loops import loop_step
 from clika_cpu.jit.steps.microkernel import FLOATS, Arithmetic
 from clika_cpu.jit.steps.pixels import Pixels
 from clika_cpu.jit.steps.recurrent import Recurrence
+from clika_cpu.jit.steps.running_totals import RunningTotal
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles
 from clika_cpu.jit.taps import lengthened
@@ -66,7 +67,8 @@ class Selector:
             Convolution: self._convolution,
             Pool: self._pool,
             Attention: self._attention,
-            Recurrence: lambda kernel: kernel.step(self._weights, self._target, self._threads),
+            Recurrence: lambda kernel: kernel.step(self._weights, self._operands, self._target, self._threads),
+            RunningTotal: lambda kernel: kernel.step(self._threads),
             BlockQuantizedMatMul: lambda kernel: kernel.step(self._weights, self._target, self._threads),
         }
         entry = Entry([choices[type(kernel)](kernel)], kernel.nodes, kernel.flops, _bytes_moved(kernel))

@@ -12,6 +12,10 @@ import numpy as np
 from clika_cpu.jit.codegen.values import BOOL, I32, I64, Index, Number, Pointer, Value, literal, mangled, type_name
 from clika_cpu.jit.target import Target
 
+#: In int64 words: far enough apart that two threads never share a cache line, or a prefetched pair.
+SPACING = 16
+PATIENT_SPINS = 4096
+
 
 class Variable:
     """A value that loops and branches may change."""
@@ -182,6 +186,16 @@ class Function:
         with self._scope():
             yield leave_if
         self.line(f"br label %{body}\n{after}:")
+
+    def relax(self, spins: Value) -> None:
+        """After a while, let whoever is waited for have this core. A busy neighbour would keep it, so not at once."""
+        for is_long in self.cases((spins > PATIENT_SPINS) & (spins % 64).equals(0)):
+            if is_long:
+                self.call("sched_yield", self.constant(0, I32))
+            elif self.target.is_x86:
+                self.call("llvm.x86.sse2.pause", None)
+            else:
+                self.call("llvm.aarch64.hint", None, "i32 1")
 
     def give(self, result: Index) -> None:
         self.line(f"ret {self.value(result)}\n{self._label()}:")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 import numpy as np
 
-from clika_core.loops import Dim, Expr, Factor, Signature, Store, Strides, Sym, View, accumulator, const, expr
+from clika_core.loops import Dim, Expr, Factor, Signature, Store, Strides, Sym, View, accumulator, const, dims, expr
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Function
 from clika_cpu.jit.codegen.values import BOOL, F32, I64, U8, Index, Pointer, Value
@@ -19,6 +19,8 @@ from clika_cpu.jit.target import Target
 SCRATCH_BYTES = 4 << 20
 #: A step of fewer cycles stays on one thread, since sharing it would cost more than it saves.
 SHARED_CYCLES = 4000
+#: At these, whole vectors and a shuffle are quicker than a gather.
+NEAR_STRIDES = (-1, 2, 3, 4)
 
 
 class Outcome(enum.IntEnum):
@@ -197,6 +199,10 @@ class Point:
             return getattr(k, node.op)(*args)
         if node.strides is None:
             return operations.apply(node.op, *args)
+        if node.view is not None and self.mask is None and self.lanes > 1:
+            stride = node.strides.stride(self.axis)
+            if stride in NEAR_STRIDES:
+                return k.at(node.view, *self.coordinates).load_every(dims.static(stride), self.lanes)
         offset, is_run = self._locate(node.strides)
         offset = sum(args, offset)
         if is_run and (node.op == "index" or k.value(offset).lanes > 1):

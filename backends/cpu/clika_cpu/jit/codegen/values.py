@@ -206,6 +206,17 @@ class Pointer:
         zero = self.f.constant(0, self.dtype, lanes)
         return self.f.call(self._masked("load", "gather", lanes), zero, self._unaligned, self._mask(mask, lanes), zero)
 
+    def load_every(self, stride: int, lanes: int) -> Value:
+        """Elements that lie `stride` apart, from whole vectors. Nothing outside the first and the last is touched."""
+        wanted = [lane * stride for lane in range(lanes)]
+        low, high = min(wanted), max(wanted) + 1
+        result = None
+        for start in (min(at, high - lanes) for at in range(low, high, lanes)):
+            picks = [at - start if 0 <= at - start < lanes else lanes + lane for lane, at in enumerate(wanted)]
+            result = (self + start).load(lanes).pick(picks, result)
+        assert result is not None
+        return result
+
     def store(self, value: Value, mask: Value | None = None) -> None:
         if self.dtype == BOOL:
             self.to(U8).store(value.cast(U8), mask)

@@ -7,16 +7,13 @@ front, then takes from the back of the others' runs, so that a thread that is de
 import enum
 import time
 
-from clika_cpu.jit.codegen.function import Function, module_text
+from clika_cpu.jit.codegen.function import SPACING, Function, module_text
 from clika_cpu.jit.codegen.kernel import Outcome
 from clika_cpu.jit.codegen.values import BOOL, I32, I64, Index, Pointer, Value
 from clika_cpu.jit.target import Target
 
-#: In int64 words: far enough apart that two threads never share a cache line, or a prefetched pair.
-SPACING = 16
 SEAT_WORDS = 3 * SPACING
 MAX_ARGUMENTS = 2048
-PATIENT_SPINS = 4096
 SPIN_NANOSECONDS = 1_000_000
 #: After this long the walk returns to Python, which may have a signal to handle.
 SLICE_NANOSECONDS = 50_000_000
@@ -130,7 +127,7 @@ def _share(target: Target) -> Function:
     spins = f.variable(0)
     with f.repeat() as leave_if:
         leave_if((pool + Pool.DONE).atomic_load() >= others)
-        _relax(f, spins.get())
+        f.relax(spins.get())
         spins.set(spins.get() + 1)
     (pool + Pool.HELD).atomic_store(0)
     return f
@@ -176,7 +173,7 @@ def _work(target: Target) -> Function:
         with f.when(done > 0):
             (f.pointer(pool) + Pool.DONE).atomic_add(done)
             spins.set(0)
-        _relax(f, spins.get())
+        f.relax(spins.get())
         with f.when((spins.get() % 64).equals(63)):
             now = _clock(f)
             deadline.set(f.select(spins.get() < 64, now + SPIN_NANOSECONDS, deadline.get()))
@@ -213,17 +210,6 @@ def _together(target: Target) -> Function:
 
 def _seat(pool: Pointer, index: Index) -> Pointer:
     return pool + (index * SEAT_WORDS + Pool.SEATS.value)
-
-
-def _relax(f: Function, spins: Value) -> None:
-    """After a while, let whoever is waited for have this core. A busy neighbour would keep it, so not at once."""
-    for is_long in f.cases((spins > PATIENT_SPINS) & (spins % 64).equals(0)):
-        if is_long:
-            _c_call(f, "sched_yield")
-        elif f.target.is_x86:
-            f.call("llvm.x86.sse2.pause", None)
-        else:
-            f.call("llvm.aarch64.hint", None, "i32 1")
 
 
 def _timed(f: Function, times: Value, position: Index) -> None:

@@ -109,7 +109,7 @@ class _Emitter:
         self.block_rows = max(rows // self.height, 1) * self.height
         self.sums = k.scratch(arithmetic.sums, self.block_rows * self.width)
         self.table = k.scratch(I64, self.block_rows)
-        self.pixel_table = step.pixels and PixelTable(k, step.pixels, step.a, self.block_rows)
+        self.pixel_table = PixelTable(k, step.pixels, step.a, self.block_rows) if step.pixels else None
         self._cut_depth()
 
     def _cut_depth(self) -> None:
@@ -160,7 +160,8 @@ class _Emitter:
             weights = k.start(step.b) + (group * self.panels + panel) * self.panel_elements
         else:
             weights = k.at(step.b, batch, 0, column)
-        tiles, length = ceildiv(count, self.height), self.pass_segments
+        tiles = ceildiv(count, self.height)
+        length: Index = self.pass_segments
         if not self.is_one_pass and not k.target.is_zen:
             length = k.select(tiles < MANY_TILES, length, LONGER * length)
         for begin in k.loop(0, self.segments, length):

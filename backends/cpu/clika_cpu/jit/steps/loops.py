@@ -178,10 +178,12 @@ class _Emitter:
         """Another axis, and the loads that run along it where the stores run along the vector axis."""
         if self.reduced or self.lanes < self.k.target.lanes:
             return None
-        loads = [part for part in self.parts if part.view is not None and part.dtype.itemsize == 4]
-        strided = [load for load in loads if load.payload.strides.stride(self.axis) not in (0, 1)]
+        loads = [part for part in self.parts if part.op == "load" and part.dtype.itemsize == 4]
+        strided = [
+            load for load in loads if load.payload.strides.stride(self.axis) not in (0, 1) or _gathers(load, self.axis)
+        ]
         for other in reversed(range(self.axis)):
-            turned = [load for load in strided if load.payload.strides.stride(other) == 1]
+            turned = [load for load in strided if load.payload.strides.stride(other) == 1 and not _gathers(load, other)]
             if turned and dims.nominal(self.step.shape[other]) >= self.lanes // 2:
                 return other, turned
         return None
@@ -221,6 +223,10 @@ class _Emitter:
     def _moved(point: Point, axes: Sequence[int], positions: Sequence[Index]) -> Point:
         changes = dict(zip(axes, positions, strict=True))
         return attrs.evolve(point, coordinates=[changes.get(axis, at) for axis, at in enumerate(point.coordinates)])
+
+
+def _gathers(load: Expr, axis: int) -> bool:
+    return any(part.strides is not None and part.strides.varies(axis) for part in walk(load.args))
 
 
 def _is_contiguous(strides: Strides, axis: int) -> bool:
