@@ -73,6 +73,22 @@ def test_matches_the_numpy_kernels(case, target):
 
 
 @pytest.mark.parametrize(
+    ("ending", "steps"),
+    [
+        ("y = Mul(g, u)", 1),
+        ("t = Transpose(g) y = Mul(t, u)", 2),
+        ("t = Slice(g, zero, one) y = Mul(t, u)", 2),
+    ],
+)
+def test_a_gate_shares_its_projections_step_only_if_each_result_needs_just_its_own(ending, steps):
+    operands = {"x": normal(256, 40), "a": weights(40, 256), "b": weights(40, 256) + 1, "zero": [0], "one": [1]}
+    case, programs = Case(f"g = MatMul(x, a) u = MatMul(x, b) {ending}", tolerance=4, **operands), []
+    with compiling_for(Target.host(), lambda program, partition: programs.append(program)):
+        case.check(False, (1, 16))
+    assert {len(program.steps()) for program in programs} == {steps}
+
+
+@pytest.mark.parametrize(
     ("estimator", "dtype"),
     [
         (RandomForestClassifier(11, random_state=0), np.float32),

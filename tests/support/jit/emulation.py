@@ -106,6 +106,7 @@ class Emulator:
 
         symbols = {TOKENS + i: (self._library(code), "kernel") for i, code in enumerate(objects)}
         symbols[workers().together] = self._scheduler, "together"
+        symbols[workers().chained] = self._scheduler, "chained"
         patches = [0, self._scheduler, "walk", 8, self._scheduler, "work"]
         for position, word in enumerate(table.tolist()):
             patches += [numbers[0] - BASE + 8 * position, *symbols[word]] if word in symbols else []

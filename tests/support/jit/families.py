@@ -119,6 +119,8 @@ def _products():
     yield product(normal("N", 40), weights(50, 40), "t = Gemm<transB=1>(a, b, c) y = Gelu(t)", c=weights(50))
     text = "t = MatMul(a, b) y = Add(t, c) u = Reshape(y, shape) y1 = Transpose<perm=[0, 2, 1, 3]>(u)"
     yield product(normal("B", "N", 24), weights(24, 96), text, c=normal("B", "N", 96), shape=[0, 0, 3, 32])
+    text = "g = MatMul(a, b) s = Sigmoid(g) u = MatMul(a, c) y = Mul(s, u)"
+    yield product(normal("B", "N", 300), weights(300, 210), text, c=weights(300, 210) + 0.1)
     yield product(normal("B", "N", 1024), weights(1024, 7))
     yield product(normal("N", 1536), weights(1536, 200))
 

@@ -28,11 +28,11 @@ from clika_core.loops import (
     expr,
     load,
     rewrite,
-    walk,
 )
 from clika_cpu.jit.codegen.kernel import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
 from clika_cpu.jit.cook_toom import CookToom
+from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.runtime.program import Entry
 from clika_cpu.jit.steps.attention import AttentionStep
@@ -50,7 +50,6 @@ from clika_cpu.jit.target import Target
 
 # With this few channels, a tap is too short to pay for its own pointers, and the input is padded beforehand.
 FEW_CHANNELS = 8
-MAX_SIBLINGS = 4
 
 
 class Selector:
@@ -75,9 +74,10 @@ class Selector:
         self.entries += [
             Entry([self._loop(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
         ]
-        if self.entries and _are_siblings(self.entries[-1], entry):
-            entry = self.entries.pop() + entry
-        self.entries.append(entry)
+        if self.entries and (both := merged(self.entries[-1], entry)):
+            self.entries[-1] = both
+        else:
+            self.entries.append(entry)
 
     def _loop(self, kernel: Loop) -> Step:
         return loop_step(kernel, self._threads)
@@ -200,16 +200,6 @@ class Selector:
 
 def _overhangs(window: Window) -> bool:
     return not (dims.at_most(window.before, 0) and dims.at_most(window.after, 0))
-
-
-def _are_siblings(earlier: Entry, later: Entry) -> bool:
-    """Products of one input, such as queries, keys and values, share out their tasks as one step."""
-    (step,), others = later.steps, [step for step in earlier.steps if isinstance(step, GemmStep)]
-    if not isinstance(step, GemmStep) or not others or others[0].a != step.a or len(others) >= MAX_SIBLINGS:
-        return False
-    written = {store.target.buffer for other in others for store in other.stores}
-    loads = (part.payload for part in walk(store.value for store in step.stores) if part.op == "load")
-    return all(view.buffer not in written for view in (step.b, *loads))
 
 
 def _bytes_moved(kernel: LoopKernel) -> Dim:

@@ -47,6 +47,8 @@ class Entry:
     nodes: Sequence[Node]
     flops: Dim = 0
     bytes: Dim = 0
+    #: Whether they have the same tasks, and each task does them in order. Otherwise they are independent.
+    is_chain: bool = False
 
     def __add__(self, other: Entry) -> Entry:
         parts = (*self.steps, *other.steps), (*self.nodes, *other.nodes)
@@ -100,9 +102,9 @@ class NativeProgram:
             for step, signature in zip(entry.steps, group, strict=True)
         }
         self._held.append(code := linking.load(generators, target, ["kernel"], self._threads))
-        for group in signatures:
+        for entry, group in zip(entries, signatures, strict=True):
             kernels = [code[signature.text]["kernel"] for signature in group]
-            self._add(kernels, [self._recipes(signature, arrays, partition.weights) for signature in group])
+            self._add(entry, kernels, [self._recipes(signature, arrays, partition.weights) for signature in group])
         extents = [dim for value in partition.outputs for dim in value.shape or ()]
         work = {entry.flops for entry in entries if entry.flops != 0}
         shapes = {getattr(step, "shape", ()) for entry in entries if entry.flops == 0 for step in entry.steps}
@@ -110,10 +112,13 @@ class NativeProgram:
         self._evaluate = dims.evaluator([*self._positions, *itertools.chain(*self._plan.demands), *extents, *work])
         self._memory.programs += 1
 
-    def _add(self, kernels: Sequence[int], arguments: Sequence[list[Recipe]]) -> None:
+    def _add(self, entry: Entry, kernels: Sequence[int], arguments: Sequence[list[Recipe]]) -> None:
         kernel, recipes = kernels[0], arguments[0]
         if len(kernels) > 1:
-            kernel, recipes = self._workers.together, [_number(len(kernels))]
+            kernel, recipes = (
+                self._workers.chained if entry.is_chain else self._workers.together,
+                [_number(len(kernels))],
+            )
             for part, own in zip(kernels, arguments, strict=True):
                 recipes += [_number(part), _number(1 + len(own)), _ARENA, *own]
         assert len(recipes) < MAX_ARGUMENTS

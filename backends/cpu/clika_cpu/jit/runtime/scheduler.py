@@ -17,7 +17,7 @@ MAX_ARGUMENTS = 2048
 SPIN_NANOSECONDS = 1_000_000
 #: After this long the walk returns to Python, which may have a signal to handle.
 SLICE_NANOSECONDS = 50_000_000
-EXPORTS = ("walk", "work", "together")
+EXPORTS = ("walk", "work", "together", "chained")
 _C_CONTIGUOUS = 1
 
 
@@ -51,7 +51,9 @@ class Header(enum.IntEnum):
 
 
 def source(target: Target) -> str:
-    return module_text(_walk(target), _share(target), _drain(target), _work(target), _together(target))
+    return module_text(
+        _walk(target), _share(target), _drain(target), _work(target), _together(target), _chained(target)
+    )
 
 
 def _walk(target: Target) -> Function:
@@ -205,6 +207,18 @@ def _together(target: Target) -> Function:
         is_shared.set(is_shared.get() | (signed > 0))
         position.set(position.get() + 2 + arguments[position.get() + 1])
     f.give(f.select(is_shared.get(), before.get(), -before.get()))
+    return f
+
+
+def _chained(target: Target) -> Function:
+    """A kernel whose every task is that task of several others in turn. It has the arguments of `together`."""
+    f = Function("chained", 3, target)
+    arguments, task, scratch = f.pointer(f.parameters[0]), *f.parameters[1:]
+    position, result = f.variable(2), f.variable(0)
+    for _ in f.loop(0, arguments[1]):
+        result.set(f.call_address(arguments[position.get()], (arguments + (position.get() + 2)).address, task, scratch))
+        position.set(position.get() + 2 + arguments[position.get() + 1])
+    f.give(result.get())
     return f
 
 

@@ -56,6 +56,7 @@ class Workers:
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_int64)
         self.walk: Walk = signature(self._code["walk"])
         self.together: int = self._code["together"]
+        self.chained: int = self._code["chained"]
         self.address = _allocate_for_ever(8 * _WORDS)
         self._words = (ctypes.c_int64 * _WORDS).from_address(self.address)
         self._reset()

@@ -13,6 +13,7 @@ from clika_core.backend import Array, KernelSet, Node, Weights
 from clika_core.loops import Builder, Dim, LoopKernel, Shape, Store, Tensor, View, dims
 from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, I32, U8, U32, Index, Pointer, Value
+from clika_cpu.jit.steps.lookahead import CACHE_LINE, LONE_DISTANCE
 from clika_cpu.jit.steps.microkernel import FLOATS, Tile, panel_columns, panel_vectors, row_tiles, streamed
 from clika_cpu.jit.target import Target
 
@@ -169,9 +170,10 @@ class _Emitter:
             [None] * step.vectors if step.zeros is None else [z.cast(F32) for z in self._of_block(step.zeros, block)]
         )
         for word in k.loop(0, count):
-            words = self._vectors(
-                k.start(step.words) + ((self.panel * self.blocks + block) * count + word) * self.width
-            )
+            place = k.start(step.words) + ((self.panel * self.blocks + block) * count + word) * self.width
+            for line in () if k.target.is_zen else range(0, 4 * self.width, CACHE_LINE):
+                (place.to(U8) + (LONE_DISTANCE + line)).prefetch()
+            words = self._vectors(place)
             shifts = range(0, 32, step.bits)
             levels = [[self._level(w >> shift, zero) for w, zero in zip(words, zeros, strict=True)] for shift in shifts]
             yield (block * count + word) * self.per_word, levels
