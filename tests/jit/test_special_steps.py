@@ -89,20 +89,23 @@ def test_a_gate_shares_its_projections_step_only_if_each_result_needs_just_its_o
 
 
 @pytest.mark.parametrize(
-    ("estimator", "dtype"),
+    ("estimator", "dtype", "labels"),
     [
-        (RandomForestClassifier(11, random_state=0), np.float32),
-        (GradientBoostingClassifier(n_estimators=9, random_state=0), np.float32),
-        (ExtraTreesRegressor(3, random_state=0), np.float32),
-        (ExtraTreesRegressor(3, random_state=0), np.float64),
+        (RandomForestClassifier(11, random_state=0), np.float32, [7, 3, 9]),
+        (RandomForestClassifier(4, random_state=0), np.float32, [1, 5]),
+        (RandomForestClassifier(4, random_state=0), np.float32, ["a", "b", "c"]),
+        (GradientBoostingClassifier(n_estimators=9, random_state=0), np.float32, [0, 1, 2]),
+        (GradientBoostingClassifier(n_estimators=9, random_state=0), np.float32, [0, 1]),
+        (ExtraTreesRegressor(3, random_state=0), np.float32, [0, 1, 2]),
+        (ExtraTreesRegressor(3, random_state=0), np.float64, [0, 1, 2]),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_trees_match_the_numpy_kernel(estimator, dtype):
+def test_trees_match_the_numpy_kernel(estimator, dtype, labels):
     generator = np.random.default_rng(0)
     x = generator.integers(-9, 9, (3000, 13)).astype(dtype) / 2
     options = {"zipmap": False} if hasattr(estimator, "predict_proba") else None
-    model = to_onnx(estimator.fit(x, generator.integers(0, 3, len(x))), x[:1], options=options)
+    model = to_onnx(estimator.fit(x, generator.choice(labels, len(x))), x[:1], options=options)
     for output in model.graph.output:
         output.ClearField("type")
     # Quarters land on the thresholds themselves.
@@ -111,7 +114,10 @@ def test_trees_match_the_numpy_kernel(estimator, dtype):
     assert "jit:trees" in {node.kernel for node in fast.placement_report()}
     for rows in (x, x[:1], x[:0]):
         for actual, expected in zip(fast.run([rows]), plain.run([rows]), strict=True):
-            np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
+            if expected.dtype.kind == "f":
+                np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
+            else:
+                np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -8,6 +8,7 @@ import numpy as np
 
 from clika_core.backend import Device, Node, Partition, PartitionCompiler
 from clika_core.loops import Lowerer
+from clika_cpu.jit import trees
 from clika_cpu.jit.codegen.values import BF16
 from clika_cpu.jit.runtime.program import NativeProgram
 from clika_cpu.jit.selection import Selector
@@ -15,14 +16,14 @@ from clika_cpu.jit.steps import block_quantized, recurrent, running_totals
 from clika_cpu.jit.target import Target
 
 _DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))]
-_lowerer = Lowerer(_DTYPES, [*recurrent.lowering, *block_quantized.lowering, *running_totals.lowering])
+_lowerer = Lowerer(_DTYPES, [*recurrent.lowering, *block_quantized.lowering, *running_totals.lowering, *trees.lowering])
 
 
 def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
     def declines(node: Node, device: Device) -> str | None:
         if not target.is_supported:
             return "the JIT needs AVX2 or NEON"
-        return _lowerer.declines(node) or _integer_weights_vary(node)
+        return _lowerer.declines(node) or _integer_weights_vary(node) or trees.unlowerable(node)
 
     return PartitionCompiler("jit", declines, lambda partition: _compile(partition, target, winograd=True), priority)
 

@@ -37,6 +37,7 @@ from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.runtime.program import Entry
 from clika_cpu.jit.steps.attention import AttentionStep
 from clika_cpu.jit.steps.block_quantized import BlockQuantizedMatMul
+from clika_cpu.jit.steps.forest import forest_step
 from clika_cpu.jit.steps.gemm import GemmStep, choose_vectors, prefers_dots
 from clika_cpu.jit.steps.loops import loop_step
 from clika_cpu.jit.steps.microkernel import FLOATS, Arithmetic
@@ -47,6 +48,7 @@ from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles
 from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
+from clika_cpu.jit.trees import Trees
 
 # With this few channels, a tap is too short to pay for its own pointers, and the input is padded beforehand.
 FEW_CHANNELS = 8
@@ -67,6 +69,7 @@ class Selector:
             Pool: self._pool,
             Attention: self._attention,
             Recurrence: lambda kernel: kernel.step(self._weights, self._operands, self._target, self._threads),
+            Trees: lambda kernel: forest_step(kernel.forest, kernel.x, kernel.stores[0].target, self._threads),
             RunningTotal: lambda kernel: kernel.step(self._threads),
             BlockQuantizedMatMul: lambda kernel: kernel.step(self._weights, self._target, self._threads),
         }

@@ -1,41 +1,102 @@
-"""Compiles tree ensembles: generated code sums the leaves, and the numpy kernels' last step makes labels of that."""
+"""Compiles tree ensembles: to the loop IR, or else, for string labels and rare post-transforms, with a numpy ending."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
 
 from clika_core import ClikaError
-from clika_core.backend import Device, Node, Partition, PartitionCompiler, StepTime, Value
-from clika_core.loops import View, dims
+from clika_core.backend import Device, KernelSet, Node, Partition, PartitionCompiler, StepTime, Value
+from clika_core.loops import Builder, LoopKernel, Tensor, View, dims, expr, where
 from clika_cpu.jit.codegen.values import F32, F64
 from clika_cpu.jit.runtime.program import Entry, NativeProgram
 from clika_cpu.jit.steps.forest import forest_step, refusal
 from clika_cpu.jit.target import Target
 from clika_cpu.kernels.ml import DOMAIN
 from clika_cpu.kernels.ml.forest import Forest, parse_forest
-from clika_cpu.kernels.ml.trees import TREE_OPERATORS, finisher
+from clika_cpu.kernels.ml.scores import TRANSFORMS, Transform
+from clika_cpu.kernels.ml.trees import TREE_OPERATORS, Finisher, finisher
 
-_parsed: weakref.WeakKeyDictionary[Node, Forest] = weakref.WeakKeyDictionary()
+_LOWERED_TRANSFORMS = [TRANSFORMS[name] for name in ("NONE", "LOGISTIC", "SOFTMAX")]
+_parsed: weakref.WeakKeyDictionary[Node, tuple[Forest, Finisher]] = weakref.WeakKeyDictionary()
+
+lowering = KernelSet(domain=DOMAIN, family="kernel")
+
+
+def _parse(node: Node) -> tuple[Forest, Finisher]:
+    if node not in _parsed:
+        forest = parse_forest(node.op_type, node.attributes)
+        _parsed[node] = forest, finisher(node.op_type, node.attributes, forest)
+    return _parsed[node]
+
+
+def _unwalkable(node: Node) -> str | None:
+    x = node.inputs[0]
+    if x is None or x.shape is None or x.dtype not in (F32, F64) or x.constant is not None:
+        return "no generated kernel for this input"
+    try:
+        forest, _ = _parse(node)
+    except (ClikaError, LookupError, TypeError, ValueError) as error:  # The numpy kernel reports it.
+        return str(error)
+    return refusal(forest) if dims.at_most(forest.feature_count, x.shape[1]) else "the input may be too narrow"
+
+
+def unlowerable(node: Node) -> str | None:
+    if node.op_type not in TREE_OPERATORS:
+        return None
+    return _unwalkable(node) or (None if _parse(node)[1].transform in _LOWERED_TRANSFORMS else "its ending needs numpy")
+
+
+@lowering(*TREE_OPERATORS)
+def ensemble(b: Builder, x: Tensor) -> list[Tensor]:
+    forest, finish = _parse(b.node)
+    del _parsed[b.node]
+    rows, shape = b.operand(x, plain=[1], contiguous=1), (x.shape[0], len(finish.base))
+    scores = b.accumulate(Trees, shape, F64, x=rows, forest=forest) + b.constant(np.array(finish.base, F64))
+    if finish.labels is None:
+        return [_transformed(scores, finish.transform)]
+    scores = scores.cast(F32)
+    if finish.only_column is not None:
+        second = scores.cut(1, finish.only_column, 1)
+        scores = where(b.positions(shape, 1) > 0, second, 1 - second if finish.is_probability else -second)
+    scores = b.store(scores)
+    best = where(scores < scores.reduce("max", [1]), shape[1] - 1, b.positions(shape, 1)).reduce("min", [1])
+    return [
+        b.take(b.constant(finish.labels), {0: best.reshape(shape[:1])}, shape[:1]),
+        _transformed(scores, finish.transform),
+    ]
+
+
+def _transformed(scores: Tensor, transform: Transform) -> Tensor:
+    def exp(x: Tensor) -> Tensor:
+        return attrs.evolve(x, expr=expr("exp", x.dtype, x.expr))
+
+    if transform is TRANSFORMS["SOFTMAX"]:
+        powers = exp(scores - scores.reduce("max", [1]))
+        return powers / powers.reduce("sum", [1])
+    return 1 / (1 + exp(-scores)) if transform is TRANSFORMS["LOGISTIC"] else scores
+
+
+@attrs.define(eq=False, kw_only=True)
+class Trees(LoopKernel):
+    """The sums of the leaves that each row of `x` reaches."""
+
+    takes_epilogue: ClassVar[bool] = False
+    x: View
+    forest: Forest
+
+    def operands(self) -> list[View]:
+        return [self.x]
 
 
 def tree_compiler_for(target: Target, priority: int = 9) -> PartitionCompiler:
     def declines(node: Node, device: Device) -> str | None:
-        if node.domain != DOMAIN or node.op_type not in TREE_OPERATORS or not target.is_supported:
-            return "no generated kernel"
-        x = node.inputs[0]
-        if x is None or x.shape is None or x.dtype not in (F32, F64) or x.constant is not None:
-            return "no generated kernel for this input"
-        try:
-            forest = _parsed[node] = _parsed.get(node) or parse_forest(node.op_type, node.attributes)
-            finisher(node.op_type, node.attributes, forest)
-        except (ClikaError, LookupError, TypeError, ValueError) as error:  # The numpy kernel reports it.
-            return str(error)
-        return refusal(forest) if dims.at_most(forest.feature_count, x.shape[1]) else "the input may be too narrow"
+        is_ours = node.domain == DOMAIN and node.op_type in TREE_OPERATORS and target.is_supported
+        return _unwalkable(node) if is_ours else "no generated kernel"
 
     return PartitionCompiler("jit", declines, lambda partition: _Ensembles(partition, target), priority)
 
@@ -46,14 +107,14 @@ class _Ensembles:
         self._parts = [(node, *self._compile(node, partition, target)) for node in partition.nodes]
 
     @staticmethod
-    def _compile(node: Node, partition: Partition, target: Target) -> tuple[NativeProgram, Any]:
-        x, forest = node.inputs[0], _parsed.pop(node)
+    def _compile(node: Node, partition: Partition, target: Target) -> tuple[NativeProgram, Finisher]:
+        x, (forest, finish) = node.inputs[0], _parsed.pop(node)
         assert x is not None and x.dtype is not None and x.shape is not None
         rows, scores = View.new(x.dtype, x.shape), View.new(F64, (x.shape[0], forest.leaf_weights.shape[1]))
         entry = Entry([forest_step(forest, rows, scores, partition.options.threads or 1)], [node])
         own = attrs.evolve(partition, inputs=[x], outputs=[Value("scores", F64, scores.shape)])
         program = NativeProgram(own, [entry], [rows.buffer, scores.buffer], target)
-        return program, finisher(node.op_type, node.attributes, forest)
+        return program, finish
 
     def steps(self) -> Sequence[tuple[str, Sequence[Node]]]:
         return [step for _, program, _ in self._parts for step in program.steps()]

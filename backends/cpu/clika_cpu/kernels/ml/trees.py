@@ -4,49 +4,55 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 import onnx.defs
 
 from clika_core.backend import Array, invalid
 from clika_cpu.kernels.ml import DOMAIN, ml_kernel
 from clika_cpu.kernels.ml.forest import Attributes, Forest, parse_forest, reals
-from clika_cpu.kernels.ml.scores import both_classes, class_labels, feature_rows, score_transform
+from clika_cpu.kernels.ml.scores import Transform, both_classes, class_labels, feature_rows, score_transform
 from clika_cpu.kernels.refusals import only_attributes
 
 TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 
-#: From raw scores [rows, targets] and the input's type to the node's outputs.
-Finisher = Callable[[Array, np.dtype], tuple[Array, ...]]
+
+@attrs.frozen(eq=False)
+class Finisher:
+    """What a tree operator does after `forest.scores`: base values, the post-transform and labels."""
+
+    base: Array
+    transform: Transform
+    #: Whether the results have the input's type, and not float32.
+    keeps_type: bool = False
+    labels: Array | None = None
+    #: Exporters give a binary model one score, under either class id: a probability for a forest, else a margin.
+    only_column: int | None = None
+    is_probability: bool = False
+
+    def __call__(self, scores: Array, dtype: np.dtype) -> tuple[Array, ...]:
+        if self.labels is None:
+            return (self.transform(scores + self.base).astype(dtype if self.keeps_type else np.float32),)
+        # Rounding first lets votes that tie in the model's own precision go to the first class.
+        scores = (scores + self.base).astype(np.float32)
+        if self.only_column is not None:
+            scores = both_classes(scores[:, self.only_column], is_probability=self.is_probability)
+        return self.labels[scores.argmax(axis=1)], self.transform(scores)
 
 
 def finisher(op_type: str, attributes: Attributes, forest: Forest) -> Finisher:
-    """What a tree operator does after `forest.scores`: base values, the post-transform and labels."""
     transform = score_transform(attributes.get("post_transform", "NONE"))
     target_count = forest.leaf_weights.shape[1]
     base = reals(attributes, "base_values")
     if len(base) not in (0, 1, target_count):
         raise invalid(f"base_values must have {target_count} entries, found {len(base)}")
     base = np.broadcast_to(base if base.size else np.float32(0), target_count)
-
-    if op_type == "TreeEnsemble":
-        return lambda scores, dtype: (transform(scores).astype(dtype),)
-    if op_type == "TreeEnsembleRegressor":
-        return lambda scores, dtype: (transform(scores + base).astype(np.float32),)
-
+    if op_type != "TreeEnsembleClassifier":
+        return Finisher(base, transform, keeps_type=op_type == "TreeEnsemble")
     labels = class_labels(attributes.get("classlabels_strings", ()), attributes.get("classlabels_int64s", ()))
-    # Exporters give a binary model one score, under either class id: a probability for a forest, else a margin.
     voted = set(attributes.get("class_ids", ())) if len(labels) == 2 else set()
-    only_column = voted.pop() if len(voted) == 1 else None
     is_probability = attributes.get("post_transform", "NONE") in ("NONE", "PROBIT") and (forest.leaf_weights >= 0).all()
-
-    def classify(scores: Array, dtype: np.dtype) -> tuple[Array, ...]:
-        # Rounding first lets votes that tie in the model's own precision go to the first class.
-        scores = (scores + base).astype(np.float32)
-        if only_column is not None:
-            scores = both_classes(scores[:, only_column], is_probability=bool(is_probability))
-        return labels[scores.argmax(axis=1)], transform(scores)
-
-    return classify
+    return Finisher(base, transform, False, labels, voted.pop() if len(voted) == 1 else None, bool(is_probability))
 
 
 def tree_ensemble(op_type: str, /, **attributes: Any) -> Callable[[Array], tuple[Array, ...]]:
