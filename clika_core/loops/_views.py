@@ -5,6 +5,7 @@ An axis may consist of several factors, like digits, so that merging axes or rep
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -95,7 +96,7 @@ class Strides:
         return Strides(axes, self.offset + start * stride)
 
     def reshape(self, shape: Sequence[Dim]) -> Strides | None:
-        axes = regroup(coalesce(factor for axis in self.axes for factor in axis), shape)
+        axes = _reshaped(self.axes, tuple(shape))
         return None if axes is None else Strides(axes, self.offset)
 
     def merge(self, count: int) -> Strides:
@@ -105,6 +106,12 @@ class Strides:
     def split(self, axis: int, extents: Sequence[Dim]) -> Strides | None:
         parts = regroup(self.axes[axis], extents)
         return None if parts is None else Strides((*self.axes[:axis], *parts, *self.axes[axis + 1 :]), self.offset)
+
+
+@functools.lru_cache(1 << 10)
+def _reshaped(axes: tuple[Axis, ...], shape: Shape) -> tuple[Axis, ...] | None:
+    """Layers repeat their shapes."""
+    return regroup(coalesce(factor for axis in axes for factor in axis), shape)
 
 
 def regroup(factors: Axis, shape: Sequence[Dim]) -> tuple[Axis, ...] | None:

@@ -11,6 +11,7 @@ from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
 from clika_cpu.jit.codegen.values import I64, Index, Pointer, Value
 from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.steps.microkernel import (
+    FEW_STEPS,
     Arithmetic,
     Columns,
     Tile,
@@ -33,6 +34,8 @@ BLOCK_ROWS, FEWEST_ROWS, BLOCK_BYTES = 240, 64, 448 << 10
 BLOCK_POINTERS = 1 << 16
 # Weights up to this size stay in cache as a whole, so one task takes its rows through all of them.
 RESIDENT_BYTES = 160 << 10
+# A short tap is written out, and LLVM then spills the loads of any more rows than this.
+SHORT_TAP_ROWS = 8
 TASKS_PER_THREAD = 4
 # From this many columns on, a product of few rows is worth spreading over the threads by its panels.
 WIDE_COLUMNS = 128
@@ -100,6 +103,8 @@ class _Emitter:
         self.groups, self.taps = (step.pixels.groups, step.pixels.taps) if step.pixels else (1, 1)
         self.batch, self.rows, self.columns = k.dims((*step.shape[:2], step.shape[2] // self.groups))
         self.steps = k.dim(dims.ceildiv(step.depth, arithmetic.group))
+        if step.pixels and isinstance(self.steps, int) and self.steps <= FEW_STEPS:
+            self.height = min(self.height, SHORT_TAP_ROWS)
         self.step_elements = self.width * arithmetic.group
         self.panels = ceildiv(self.columns, self.width)
         self.panel_elements = self.steps * (self.taps * self.step_elements)

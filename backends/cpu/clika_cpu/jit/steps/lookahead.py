@@ -32,7 +32,7 @@ class Lookahead:
         f, span = self._f, steps * self._step_bytes
         place, lines = f.pointer(self._cursor.get(), U8), -(-span // (2 * CACHE_LINE))
         place.prefetch()
-        for are_few in f.cases(lines > 1 and self._tiles * CACHE_LINE < span):
+        for are_few in f.cases(lines > 1 and self._tiles < span // CACHE_LINE):
             for line in range(1, lines) if are_few else ():
                 (place + line * CACHE_LINE).prefetch()
         self._cursor.set(self._cursor.get() + self._pace * steps)

@@ -283,7 +283,7 @@ def _features(ids: Array) -> Array:
 def _columns(attributes: Attributes, prefix: str, count: int, names: str) -> dict[str, Array]:
     """The lists of integers `prefix_name`, which describe `count` things side by side."""
     return {
-        name: _sized(np.array(attributes.get(f"{prefix}_{name}", ()), np.int64), count, f"{prefix}_{name}")
+        name: _sized(np.fromiter(attributes.get(f"{prefix}_{name}", ()), np.int64), count, f"{prefix}_{name}")
         for name in names.split()
     }
 
