@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from support.jit.cases import Case, byte_weights, fed, integers, normal, weights
+from support.jit.cases import BF16, Case, byte_weights, fed, integers, normal, weights
 from support.jit.guards import HOST, TARGETS, compiling_for
 from support.models import INVALID, refused
+
+from clika_core._runtime.weights import WeightStore
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -41,3 +43,18 @@ def test_a_converted_table_is_never_stored(conversion, table):
     with compiling_for(HOST, lambda program, partition: programs.append(program)):
         case.check(dynamic=True)
     assert {len(program.steps()) for program in programs} == {1}
+
+
+@pytest.mark.parametrize("target", ["host", "avx2"])
+@pytest.mark.parametrize("rows", [2100, 2160])
+@pytest.mark.parametrize("exact_in", [np.float32, np.float16, BF16], ids=["float32", "float16", "bfloat16"])
+def test_a_tied_embedding_is_held_once(exact_in, rows, target, monkeypatch):
+    table = weights(rows, 130, dtype=exact_in).astype(np.float32)
+    text = "y = Gather(table, i) t = Transpose(table) y1 = MatMul(y, t)"
+    case, held = Case(text, i=integers(-rows, rows - 1, "B", "N"), table=table, tolerance=4), []
+    resident = WeightStore.resident
+    monkeypatch.setattr(WeightStore, "resident", lambda store, array: held.append(array) or resident(store, array))
+    with compiling_for(TARGETS[target]):
+        case.compiled(dynamic=True)
+        assert len({array.ctypes.data for array in held if array.size >= table.size}) == 1
+        case.check(dynamic=True, threads=(1, 3))

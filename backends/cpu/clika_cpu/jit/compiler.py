@@ -30,10 +30,9 @@ def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
 
 def _compile(partition: Partition, target: Target, *, winograd: bool) -> NativeProgram:
     matrix_type = BF16 if partition.options.precision == "bf16" and target.has_bf16_dot else None
-    lowered, selector = _lowerer.lower(partition, matrix_type), Selector(partition, target, winograd=winograd)
-    for kernel in lowered.kernels:
-        selector.add(kernel)
-    program = NativeProgram(partition, selector.entries, [*lowered.inputs, *lowered.outputs], target)
+    lowered = _lowerer.lower(partition, matrix_type)
+    entries = Selector(partition, lowered.kernels, target, winograd=winograd).entries
+    program = NativeProgram(partition, entries, [*lowered.inputs, *lowered.outputs], target)
     program.without_winograd = functools.cache(functools.partial(_compile, partition, target, winograd=False))
     return program
 

@@ -49,19 +49,23 @@ from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tile
 from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
 from clika_cpu.jit.trees import Trees
+from clika_cpu.jit.tying import TiedTables
 
 # With this few channels, a tap is too short to pay for its own pointers, and the input is padded beforehand.
 FEW_CHANNELS = 8
 
 
 class Selector:
-    def __init__(self, partition: Partition, target: Target, *, winograd: bool) -> None:
+    def __init__(self, partition: Partition, kernels: Sequence[LoopKernel], target: Target, *, winograd: bool) -> None:
         self.entries: list[Entry] = []
         self._target, self._weights, self._threads = target, partition.weights, partition.options.threads or 1
         self._allows_winograd = winograd
         self._operands = Operands()
+        tables = TiedTables(kernels, self._matmul, target.lanes)
+        for kernel in kernels:
+            self._add(tables.untied(kernel) if isinstance(kernel, Loop) else kernel)
 
-    def add(self, kernel: LoopKernel) -> None:
+    def _add(self, kernel: LoopKernel) -> None:
         choices: dict[type, Callable[[Any], Step]] = {
             Loop: self._loop,
             MatMul: self._matmul,
@@ -85,7 +89,7 @@ class Selector:
     def _loop(self, kernel: Loop) -> Step:
         return loop_step(kernel, self._threads)
 
-    def _matmul(self, kernel: MatMul) -> Step:
+    def _matmul(self, kernel: MatMul) -> GemmStep:
         (batch, rows, columns), a, b = kernel.shape, kernel.a, kernel.b
         if b.strides.varies(0):
             return self._gemm(kernel, a, b, None, None)
@@ -95,7 +99,7 @@ class Selector:
             kernel.reshaped((1, batch * rows, columns)), self._operands.in_words(a, 1), b, b.array(), None
         )
 
-    def _gemm(self, kernel: LoopKernel, a: View, b: View, weights: Array | None, pixels: Pixels | None) -> Step:
+    def _gemm(self, kernel: LoopKernel, a: View, b: View, weights: Array | None, pixels: Pixels | None) -> GemmStep:
         groups, taps = (pixels.groups, pixels.taps) if pixels else (1, 1)
         depth, (_, rows, columns) = a.shape[-1] // groups, kernel.shape
         may_dot = weights is not None and a.dtype == F32 and a.strides.stride(-1) == 1
