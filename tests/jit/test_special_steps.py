@@ -1,6 +1,7 @@
 """The steps that only the CPU has: recurrences, weights of a few bits, trees, bfloat16 products and Winograd."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -162,3 +163,11 @@ def test_a_long_sum_stays_accurate():
 
 def test_equal_expressions_over_different_axes_are_stored_apart():
     Case("a = Softmax<axis=0>(x) b = Softmax<axis=1>(x) y = MatMul(a, b)", x=normal(9, 9)).check(False)
+
+
+def test_callers_who_find_the_pool_busy_finish_a_shared_recurrence_alone():
+    case = _recurrent("LSTM", 200)
+    feeds = next(case.feeds(dynamic=False))
+    with clika.load(case.model(dynamic=False), threads=2) as graph, ThreadPoolExecutor(4) as callers:
+        results = {b"".join(y.tobytes() for y in run) for run in callers.map(graph.run, [feeds] * 200)}
+    assert results == {b"".join(y.tobytes() for y in case.compiled(dynamic=False)[0])}

@@ -168,7 +168,7 @@ def _convolutions():
         yield Case(text, x=image, w=w, tolerance=4)
     text = "t = Conv(x, e) u = Relu(t) v = Conv<group=72, pads=[1, 1, 1, 1]>(u, d) w = Conv(v, p) y = Add(w, x)"
     yield Case(text, x=image, e=weights(72, 12, 1, 1), d=weights(72, 1, 3, 3), p=weights(12, 72, 1, 1), tolerance=4)
-    yield conv(("B", 48, "H", "W"), (3, 48, 3, 3), same, kernel="convolution.narrow")
+    yield conv(("B", 48, "H", "W"), (3, 48, 3, 3), same)
     yield conv(("B", 96, "N"), (2, 48, 7), "<group=2, pads=[0, 6]>", kernel="convolution.narrow")
     yield conv(("B", 22, "H", "W"), (22, 2, 3, 3), "<group=11, pads=[1, 1, 1, 1]>", kernel="grouped")
     yield conv(("B", 20, "H", "W"), (20, 4, 2, 5), "<group=5, strides=[1, 2], pads=[0, 2, 1, 1]>")
@@ -212,6 +212,11 @@ def _attention():
             yield attention(("B", "N", 16), ("B", "M", 16), ("B", "M", 16), mask, guarded=guarded)
     lowest = np.where(np.tri(5, 9, -2), 0, np.finfo(np.float32).min).astype(np.float32)
     yield attention((2, 5, 16), (2, 9, 16), (2, 9, 16), fed(lowest))
+    # 41 times the reciprocal of 41 is less than 1.
+    text = """t = Transpose<perm=[0, 2, 1]>(k) r = MatMul(q, t) s = Div(r, n) d = Div(far, n) b = Floor(d) m = Sub(s, b)
+        p = Softmax(m) y = MatMul(p, k)"""
+    operands = {"q": normal(1, 20, 16), "k": normal(1, 50, 16), "far": fed(np.arange(1000, dtype="f").reshape(20, 50))}
+    yield Case(text, kernel="attention", tolerance=4, n=41.0, **operands)
 
 
 def _bytes():

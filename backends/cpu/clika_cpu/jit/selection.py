@@ -28,6 +28,7 @@ from clika_core.loops import (
     expr,
     load,
     rewrite,
+    walk,
 )
 from clika_cpu.jit.codegen.kernel import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
@@ -199,7 +200,11 @@ class Selector:
             varies = part.op == "load" and part.payload.strides.varies(1)
             return load(self._operands.contiguous(part.payload, axis=1)) if varies else part
 
-        score = rewrite(kernel.score, without_division)
+        def scale(part: Expr) -> Expr:
+            """A mask's own arithmetic stays exact, since it may be rounded to a whole number."""
+            return without_division(part) if accumulator(F32) in walk(part.args[:1]) else part
+
+        score = rewrite(kernel.score, scale)
         q, k, v = map(self._operands.contiguous, (kernel.q, kernel.k, kernel.v))
         turned = rewrite(score, turn)
         return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero)
