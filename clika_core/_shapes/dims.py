@@ -114,7 +114,6 @@ Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-@functools.lru_cache(1 << 12)
 def symbol(name: str, low: float = 0, high: float = LARGEST_SIZE) -> Sym:
     """A new unknown. Its name, an identifier that never comes from a model, must determine its bounds."""
     return Sym({(Atom(name, "symbol", (), low, high),): 1})

@@ -9,6 +9,7 @@ from support.long_graphs import KINDS, long_graph
 from support.runtime import equal, model, refused
 
 import clika_core as clika
+from clika_core.loops import dims
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 
@@ -22,6 +23,10 @@ def serve(source):
 def test_the_calls_made_grow_with_the_nodes(kind):
     def calls(count):
         source = long_graph(kind, count)
+        # Else the warm-up's dimensions would be remembered for the short graph, and be new only for the long one.
+        for function in vars(dims).values():
+            if hasattr(function, "cache_clear"):
+                function.cache_clear()
         with cProfile.Profile() as profile:
             serve(source)
         return pstats.Stats(profile).total_calls
