@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -46,6 +48,8 @@ class Lowerer:
         entry = self._table.get(node.operator)
         if entry is None or node.resolved is None:
             return "no generated kernel"
+        if not entry.factory and len(node.inputs) > _most_inputs(entry.function):
+            return "it has too many inputs"
         for value in (*node.inputs, *node.outputs):
             if value is not None and value.dtype not in self._dtypes:
                 return f"no generated kernel for {value.dtype}"
@@ -161,6 +165,13 @@ class _Lowering:
                 b.write([place], [attrs.evolve(x, nodes=(*x.nodes, node))])
             start = start + x.shape[axis]
         return b.read(self._joined[node], b.shape)
+
+
+@functools.cache
+def _most_inputs(lowering: Callable[..., object]) -> float:
+    """No schema holds a node of another domain to its number of inputs."""
+    signature = inspect.getfullargspec(lowering)
+    return math.inf if signature.varargs else len(signature.args) - 1
 
 
 def _new_view(value: Value) -> View:

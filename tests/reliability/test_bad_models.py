@@ -82,3 +82,10 @@ def test_the_taps_of_empty_operands_are_not_looped_over():
 def test_an_operator_used_ahead_of_its_opset_needs_its_inputs_too(text):
     with refused("INVALID_ARGUMENT", "input"):
         clika.load(Case(text, x=anything(3, dtype=np.uint8), opset=9).model(dynamic=False))
+
+
+@pytest.mark.parametrize("operator", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_too_many_inputs_never_reach_a_lowering(operator):
+    case = Case(f"y = {MS}{operator}(x, x, g, g, g, g)", x=normal(2, 3, 4), g=weights(4))
+    with refused("INVALID_ARGUMENT", operator):
+        clika.load(case.model(dynamic=False)).run(next(case.feeds(dynamic=False)))
