@@ -47,6 +47,7 @@ from clika_cpu.jit.steps.recurrent import Recurrence
 from clika_cpu.jit.steps.running_totals import RunningTotal
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles
+from clika_cpu.jit.subnormals import has_dead_weights
 from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
 from clika_cpu.jit.trees import Trees
@@ -118,8 +119,10 @@ class Selector:
         else:
             stored = a.dtype if a.dtype == BF16 or dots else None
             b = View.of(self._weights.pack("jit.panels", weights, self._threads, *layout, arithmetic.group, stored))
-        tiling = weights is not None, vectors, self._threads
-        return GemmStep(kernel.shape, kernel.stores, a, b, depth, *tiling, pixels, excess, arithmetic.dot_lanes)
+        head, tiling = (kernel.shape, kernel.stores, a, b, depth), (weights is not None, vectors, self._threads)
+        constants = [view.buffer.constant for view in (b, *kernel.reads()[len(kernel.operands()) :])]
+        flushes = weights is not None and any(has_dead_weights(array) for array in constants if array is not None)
+        return GemmStep(*head, *tiling, pixels, excess, arithmetic.dot_lanes, flushes)
 
     def _convolution(self, kernel: Convolution) -> Step:
         w, (*grid, filters), weights = kernel.w, kernel.shape, kernel.w.array()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import attrs
@@ -21,6 +22,7 @@ from clika_cpu.jit.steps.microkernel import (
     streamed,
 )
 from clika_cpu.jit.steps.pixels import Pixels, PixelTable
+from clika_cpu.jit.subnormals import flushed
 from clika_cpu.jit.target import Target
 
 # The part of a panel that is reused across rows: about the first-level cache, and soon done with, so that fetching
@@ -84,6 +86,8 @@ class GemmStep(Step):
     excess: View | None = None
     #: As in `Arithmetic`.
     dot_lanes: int = 0
+    #: Whether subnormal numbers count as zero.
+    flushes: bool = False
 
     @property
     def name(self) -> str:
@@ -153,10 +157,10 @@ class _Emitter:
             for row in k.loop(0, end - first):
                 self.table[row] = k.at(self.step.a, batch, first + row).address
         each = self.panels // k.max(sweeps, 1)
-        for panel in k.loop(0, each):
-            self._panel(
-                batch, group, sweep * each + panel, first, end - first, prefetch=self.step.packed and not is_resident
-            )
+        prefetch = self.step.packed and not is_resident
+        with flushed(k) if self.step.flushes else contextlib.nullcontext():
+            for panel in k.loop(0, each):
+                self._panel(batch, group, sweep * each + panel, first, end - first, prefetch)
 
     def _panel(self, batch: Index, group: Index, panel: Index, first: Index, count: Index, prefetch: bool) -> None:
         k, step = self.k, self.step
