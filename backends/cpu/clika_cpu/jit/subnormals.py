@@ -23,7 +23,7 @@ def has_dead_weights(weights: Array) -> bool:
         return False
     sizes = np.abs(weights[:: weights.size // SAMPLES | 1])
     with np.errstate(invalid="ignore"):
-        return bool(((sizes > 0) & (sizes < np.finfo(F32).tiny)).any() and (sizes > ORDINARY).any())
+        return bool(((sizes > 0) & (sizes < np.finfo(np.float32).tiny)).any() and (sizes > ORDINARY).any())
 
 
 @contextlib.contextmanager
