@@ -45,12 +45,10 @@ def panels(
         group, panel = divmod(serial, count)
         first = group * columns + panel * width
         source, target = weights[..., first : first + min(width, columns - panel * width)], packed[group, panel]
-        for phase in range(depth_group):
-            part = source[..., phase::depth_group, :]
-            if dtype == BF16 and depth_group == 1:
-                _pair_vectors(part, target[..., 0], lanes)
-            else:
-                target[..., : part.shape[-2], : part.shape[-1], phase] = part
+        if dtype == BF16 and depth_group == 1:
+            _pair_vectors(source, target[..., 0], lanes)
+        else:
+            _lay_out(source, target)
 
     _in_parallel(fill, groups * count, threads if weights.nbytes >= SHARED_BYTES else 1)
     return packed.reshape(-1)
@@ -120,6 +118,14 @@ def _narrowest(weights: Array) -> np.dtype:
         return F16 if all(np.array_equal(piece.astype(F16), piece) for piece in pieces) else F32
 
 
+def _lay_out(source: Array, panel: Array) -> None:
+    """[..., depth, columns] into [..., steps, width, neighbours along the depth]."""
+    group = panel.shape[-1]
+    for phase in range(group):
+        part = source[..., phase::group, :]
+        panel[..., : part.shape[-2], : part.shape[-1], phase] = part
+
+
 def _pair_vectors(source: Array, target: Array, lanes: int) -> None:
     """Interleave each two vectors of exact bfloat16 values; an odd one at the end stays as it is."""
     if source.shape != target.shape:
@@ -135,19 +141,19 @@ def _pair_vectors(source: Array, target: Array, lanes: int) -> None:
 
 
 def winograd(
-    weights: Array, device: Device, threads: int, tiles: tuple[CookToom, ...], vectors: int, lanes: int
+    weights: Array, device: Device, threads: int, tiles: tuple[CookToom, ...], width: int, dtype: np.dtype
 ) -> Array:
     """[*taps, channels, filters] as panels of the filters' transforms."""
     if any(tile.pieces > 1 for tile in tiles):
         weights = _pieces_as_channels(weights, tiles)
     matrix = functools.reduce(np.kron, (tile.filter_matrix() for tile in tiles))
-    (channels, filters), width = weights.shape[-2:], vectors * lanes
-    packed = weight_zeros((-(-filters // width), len(matrix), channels, width), F32)
+    (channels, filters), group = weights.shape[-2:], 4 // dtype.itemsize
+    packed = weight_zeros((-(-filters // width), len(matrix), -(-channels // group), width, group), dtype)
 
     def fill(serial: int) -> None:
         panel, first = packed[serial], serial * width
         part = weights[..., first : first + width].astype(np.float64, order="C").reshape(matrix.shape[1], -1)
-        panel[..., : filters - first] = (matrix @ part).reshape(len(matrix), channels, -1)
+        _lay_out((matrix @ part).reshape(len(matrix), channels, -1), panel)
 
     _in_parallel(fill, len(packed), threads if packed.nbytes >= SHARED_BYTES else 1)
     return packed.reshape(-1)

@@ -46,7 +46,7 @@ from clika_cpu.jit.steps.pixels import Pixels
 from clika_cpu.jit.steps.recurrent import Recurrence
 from clika_cpu.jit.steps.running_totals import RunningTotal
 from clika_cpu.jit.steps.windows import WindowStep
-from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles
+from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles, product_type
 from clika_cpu.jit.subnormals import has_dead_weights
 from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
@@ -166,8 +166,9 @@ class Selector:
     def _winograd(self, kernel: Convolution, weights: Array, tiles: tuple[CookToom, ...]) -> Step:
         count = dims.nominal(dims.product(kernel.shape[:-1]) // math.prod(t.outputs for t in tiles), USUAL_EXTENT)
         vectors = choose_vectors(FLOATS, self._target, kernel.shape[-1], count, self._threads)
-        packed = View.of(self._weights.pack("jit.winograd", weights, self._threads, tiles, vectors, self._target.lanes))
-        x, zeros = self._operands.contiguous(kernel.x), View.of(np.zeros(weights.shape[-2], F32))
+        layout = tiles, vectors * self._target.lanes, product_type(kernel.x.dtype, tiles)
+        packed = View.of(self._weights.pack("jit.winograd", weights, self._threads, *layout))
+        x, zeros = self._operands.contiguous(kernel.x), View.of(np.zeros(weights.shape[-2], kernel.x.dtype))
         return WinogradStep(
             kernel.shape, kernel.stores, x, packed, zeros, kernel.windows, tiles, vectors, self._threads
         )

@@ -13,6 +13,8 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
+    #: Whether the user allows products in bfloat16 and the processor has them.
+    uses_bf16: bool = False
 
     @classmethod
     @functools.cache
@@ -54,6 +56,9 @@ class Target:
     @property
     def has_bf16_dot(self) -> bool:
         return self.is_avx512 and self.has("avx512bf16")
+
+    def with_precision(self, precision: str) -> Target:
+        return attrs.evolve(self, uses_bf16=precision == "bf16" and self.has_bf16_dot)
 
     @property
     def is_zen(self) -> bool:

@@ -9,15 +9,16 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
+import numpy as np
 
 from clika_core.loops import Convolution, Dim, Shape, Store, View, Window, dims
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.function import Variable
 from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step, ceildiv, finish
-from clika_cpu.jit.codegen.values import F32, I64, U64, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import BF16, F32, I64, U64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
-from clika_cpu.jit.steps.lookahead import Lookahead
-from clika_cpu.jit.steps.microkernel import FLOATS, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.steps.lookahead import CACHE_LINE, Lookahead
+from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, panel_columns, panel_vectors, row_tiles, streamed
 from clika_cpu.jit.target import Target
 
 # A block's transformed inputs and products share the second-level cache with the weights that stream through it.
@@ -26,6 +27,8 @@ FEWEST_TILES, USUAL_TILES, MOST_TILES = 24, 48, 96
 LEAST_CHANNELS = 16
 # Rounding errors multiply across the axes, so two axes get smaller tiles than one.
 MOST_PRODUCTS = {1: 10, 2: 6}
+# Only the smallest tile keeps the error of products in bfloat16 near that of the direct sum.
+MOST_BF16_PRODUCTS = 4
 # For the choice of tile: cycles for each transformed vector, bytes of weights that a core reads in a cycle, and the
 # extent that stands in for a dynamic one.
 TRANSFORM_CYCLES = 3.0
@@ -39,29 +42,36 @@ def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | 
     """The quickest tile along each axis, unless the direct form is quicker."""
     windows, (channels, filters) = kernel.windows, map(dims.static, kernel.w.shape[-2:])
     sliding = sum(window.size > 1 for window in windows)
-    is_plain = kernel.group == 1 and kernel.x.dtype == F32 and all(window.stride == 1 for window in windows)
+    is_plain = kernel.group == 1 and kernel.x.dtype in (F32, BF16) and all(w.stride == 1 for w in windows)
     if not is_plain or sliding not in MOST_PRODUCTS or min(channels, filters) < LEAST_CHANNELS:
         return None
     batch, sizes = dims.nominal(kernel.shape[0], 2), [dims.nominal(n, USUAL_EXTENT) for n in kernel.shape[1:-1]]
     vectors = -(-channels // target.lanes), -(-filters // target.lanes)
 
-    def cycles(rows: int, points: int, pieces: int, transform: float) -> float:
-        work = rows * points * (pieces * (channels * vectors[1] / 2 + transform * vectors[0]) + transform * vectors[1])
-        traffic = points * pieces * channels * filters * 4 / BYTES_PER_CYCLE
+    def cycles(rows: int, points: int, pieces: int, transform: float, dtype: np.dtype) -> float:
+        multiplying = channels * vectors[1] * dtype.itemsize / 8
+        work = rows * points * (pieces * (multiplying + transform * vectors[0]) + transform * vectors[1])
+        traffic = points * pieces * channels * filters * dtype.itemsize / BYTES_PER_CYCLE
         return max(work, traffic) + 0.3 * min(work, traffic)
 
     def cost(tiles: Sequence[CookToom]) -> float:
         points, pieces = math.prod(tile.products for tile in tiles), math.prod(tile.pieces for tile in tiles)
         count = dims.static(batch * dims.product(map(_tile_count, sizes, tiles, windows)))
         fits = 4 * FEWEST_TILES * points * (pieces * (channels + 16) + 8 * target.lanes) < SCRATCH_BYTES
-        return 1.05 * cycles(count, points, pieces, TRANSFORM_CYCLES) if fits else math.inf
+        dtype = product_type(kernel.x.dtype, tiles)
+        return 1.05 * cycles(count, points, pieces, TRANSFORM_CYCLES, dtype) if fits else math.inf
 
     # Only a filter of 6 or 7 taps needs the largest and least accurate tile.
     most = [min(MOST_PRODUCTS[sliding], 10 if window.size in (6, 7) else 8) for window in windows]
     options = itertools.product(*map(CookToom.choices, (window.size for window in windows), most))
     best = min(options, key=cost, default=None)
-    direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 1, 0)
+    direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 1, 0, kernel.x.dtype)
     return best if best and cost(best) < WORTHWHILE * direct else None
+
+
+def product_type(inputs: np.dtype, tiles: Sequence[CookToom]) -> np.dtype:
+    """What the transformed inputs and weights are rounded to."""
+    return inputs if all(tile.products <= MOST_BF16_PRODUCTS for tile in tiles) else F32
 
 
 def _tile_count(size: Dim, tile: CookToom, window: Window) -> Dim:
@@ -73,8 +83,8 @@ def _tile_count(size: Dim, tile: CookToom, window: Window) -> Dim:
 class WinogradStep(Step):
     """`x` is contiguous along the channels, and `zeros` is as long as they are.
 
-    The weights are [panels, points, channels, width]. Any result that is not finite is reported, since an infinity
-    or a NaN would spread over its whole tile.
+    The weights are [panels, points, channels, width], with the channels in pairs for bfloat16. Any result that is not
+    finite is reported, since an infinity or a NaN would spread over its whole tile.
     """
 
     shape: Shape
@@ -89,7 +99,8 @@ class WinogradStep(Step):
 
     @property
     def name(self) -> str:
-        return "winograd." + "x".join(str(tile.outputs) for tile in self.tiles)
+        kind = "winograd." + "x".join(str(tile.outputs) for tile in self.tiles)
+        return kind if self.weights.dtype == F32 else f"{kind}.{self.weights.dtype}"
 
     def emit(self, k: Kernel) -> None:
         _Emitter(self, k).emit()
@@ -100,7 +111,9 @@ class _Emitter:
         self.step, self.k, self.lanes = step, k, k.target.lanes
         self.channels, self.filters = dims.static(step.x.shape[-1]), dims.static(step.shape[-1])
         self.points = math.prod(tile.products for tile in step.tiles)
-        self.height, self.width = FLOATS.heights(k.target)[step.vectors], step.vectors * self.lanes
+        self.dtype = step.weights.dtype
+        self.arithmetic = Arithmetic(self.dtype, self.dtype)
+        self.height, self.width = self.arithmetic.heights(k.target)[step.vectors], step.vectors * self.lanes
         self.grid = k.dims([step.shape[0], *map(_tile_count, step.shape[1:], step.tiles, step.windows)])
         self.pieces = [tile.pieces for tile in step.tiles]
         self.steps = math.prod(self.pieces) * self.channels
@@ -108,10 +121,13 @@ class _Emitter:
         self.depth = self.steps + -self.channels % self.lanes
         self.depth += -self.depth % self.lanes
         # One cache line more, so that the rows of a register tile do not all fall into one set.
-        self.input_pitch, self.sum_pitch = self.points * self.depth + 16, self.points * self.width + 16
-        in_cache, in_scratch = (n // (4 * (self.input_pitch + self.sum_pitch)) for n in (BLOCK_BYTES, SCRATCH_BYTES))
+        self.input_pitch = self.points * self.depth + CACHE_LINE // self.dtype.itemsize
+        self.sum_pitch = self.points * self.width + CACHE_LINE // F32.itemsize
+        tile_bytes = self.input_pitch * self.dtype.itemsize + self.sum_pitch * F32.itemsize
+        in_cache, in_scratch = BLOCK_BYTES // tile_bytes, SCRATCH_BYTES // tile_bytes
         self.block = min(max(in_cache, USUAL_TILES), MOST_TILES, in_scratch) // self.height * self.height
-        self.inputs, self.sums = (k.scratch(F32, self.block * n) for n in (self.input_pitch, self.sum_pitch))
+        self.inputs = k.scratch(self.dtype, self.block * self.input_pitch)
+        self.sums = k.scratch(F32, self.block * self.sum_pitch)
 
     def emit(self) -> None:
         k, threads, panels = self.k, self.step.threads, -(-self.filters // self.width)
@@ -155,23 +171,24 @@ class _Emitter:
             table[point] = k.select(inside, pixel.address, k.start(step.zeros).address)
         for channel in k.loop(0, self.channels, self.lanes):
             mask = None if self.channels % self.lanes == 0 else k.first_lanes(self.channels - channel, self.lanes)
-            pixels = [(k.pointer(table[point], F32) + channel).load(self.lanes, mask) for point in range(self.points)]
+            sources = (k.pointer(table[point], step.x.dtype) + channel for point in range(self.points))
+            pixels = [source.load(self.lanes, mask).cast(F32) for source in sources]
             place = self.inputs + (tile * self.input_pitch + piece * self.channels + channel)
             for point, value in enumerate(self._along_each_axis(pixels, lambda t: t.transform_inputs)):
-                (place + point * self.depth).store(value)
+                (place + point * self.depth).store(value.cast(self.dtype))
 
     def _multiply(self, panel: Index, count: Index, tiles: Index) -> None:
-        k, size = self.k, self.steps * self.width
+        k, arithmetic, vectors = self.k, self.arithmetic, self.step.vectors
+        steps = -(-self.steps // arithmetic.group)
+        size = steps * arithmetic.group * self.width
         for point in k.loop(0, self.points):
             weights = k.start(self.step.weights) + (panel * self.points + point) * size
             ahead = Lookahead(weights, weights + size, 4 * self.width, ceildiv(count, self.height))
             for row, height in row_tiles(k, count, self.height, tiles):
-                tile, top = (
-                    Tile(k, FLOATS, height, self.step.vectors),
-                    self.inputs + (row * self.input_pitch + point * self.depth),
-                )
-                columns = streamed(FLOATS, weights, self.step.vectors)
-                tile.accumulate(self.steps, [top + i * self.input_pitch for i in range(height)], 1, columns, ahead)
+                tile = Tile(k, arithmetic, height, vectors)
+                top = self.inputs + (row * self.input_pitch + point * self.depth)
+                rows = [top + i * self.input_pitch for i in range(height)]
+                tile.accumulate(steps, rows, arithmetic.group, streamed(arithmetic, weights, vectors), ahead)
                 tile.store(self.sums + (row * self.sum_pitch + point * self.width), self.sum_pitch)
 
     def _transform_output(self, tile: Index, valid: Index, poison: Variable) -> Pointer:
