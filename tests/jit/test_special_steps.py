@@ -1,4 +1,4 @@
-"""The steps that only the CPU has: recurrences, weights of a few bits, trees, bfloat16 products and Winograd."""
+"""The steps that only the CPU has: recurrences, weights of a few bits, trees and Winograd."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from skl2onnx import to_onnx
 from sklearn.ensemble import ExtraTreesRegressor, GradientBoostingClassifier, RandomForestClassifier
-from support.jit.cases import Case, byte_weights, fed, integers, normal, weights
+from support.jit.cases import Case, fed, integers, normal, weights
+from support.jit.families import few_bits
 from support.jit.guards import TARGETS, compiling_for
 
 import clika_core as clika
@@ -28,18 +29,6 @@ def _recurrent(op, hidden, direction="forward", *, layout=0, complete=False, mor
     return Case(text, opset=22, kernel=kernel or op.lower(), tolerance=3, x=x, **operands)
 
 
-def _few_bits(bits, block, depth, columns, *, zeros=False):
-    blocks = depth // block
-    operands = {
-        "w": byte_weights(columns, blocks, block * bits // 8, dtype=np.uint8),
-        "s": weights(columns * blocks),
-        **({"z": byte_weights(columns, -(-blocks * bits // 8), dtype=np.uint8)} if zeros else {}),
-    }
-    call = f"com.microsoft.MatMulNBits<K={depth}, N={columns}, bits={bits}, block_size={block}>"
-    text = f"p = {call}(x, {', '.join(operands)}) y = Neg(p)"
-    return Case(text, kernel=f"matmul.{bits}bit", tolerance=3, x=normal("N", depth), **operands)
-
-
 CASES = [
     _recurrent("LSTM", 32),
     _recurrent("LSTM", 21, "bidirectional", complete=True),
@@ -53,10 +42,10 @@ CASES = [
     _recurrent("GRU", 230, complete=True),
     Case("y = CumSum(a, axis)", kernel="scan", a=integers(0, 1, "B", "9*N"), axis=1),
     Case("y = CumProd<exclusive=1, reverse=1>(a, axis)", opset=26, kernel="scan", a=normal("B", "H", "M"), axis=1),
-    _few_bits(4, 32, 1120, 70),
-    _few_bits(4, 16, 48, 129, zeros=True),
-    _few_bits(2, 64, 192, 5, zeros=True),
-    _few_bits(8, 128, 256, 64),
+    few_bits(4, 32, 1120, 70),
+    few_bits(4, 16, 48, 129, zeros=True),
+    few_bits(2, 64, 192, 5, zeros=True),
+    few_bits(8, 128, 256, 64),
     Case(
         "y = Conv<pads=[15,15], dilations=[3]>(x, w)",
         kernel="winograd",
@@ -128,22 +117,6 @@ def test_winograd_keeps_an_infinity_or_a_nan_to_its_own_windows(poison, where):
     x[(0, 5, *where)] = poison
     case = Case("y = Conv<pads=[1,1,1,1]>(x, w)", kernel="winograd", x=fed(x), w=weights(32, 32, 3, 3))
     case.check(False, (2,))
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case("y = MatMul(x, w)", x=normal("N", 67), w=weights(67, 50)),
-        Case("y = Conv<pads=[1,1,1,1]>(x, w)", x=normal("B", 17, "H", "W"), w=weights(24, 17, 3, 3)),
-    ],
-    ids=str,
-)
-def test_bf16_precision_is_close_to_exact(case):
-    fast, exact = clika.load(case.model(True), precision="bf16"), clika.load(case.model(True), jit=False)
-    assert all("bfloat16" in node.kernel for node in fast.placement_report()) == Target.host().has_bf16_dot
-    for feeds in case.feeds(True):
-        (actual,), (expected,) = fast.run(feeds), exact.run(feeds)
-        assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
 
 
 def test_products_of_one_input_run_as_one_step():

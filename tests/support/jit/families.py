@@ -14,6 +14,18 @@ def each(operators, arguments="a", attributes=""):
     return " ".join(f"y{i} = {op}{attributes}({arguments})" for i, op in enumerate(operators.split()))
 
 
+def few_bits(bits, block, depth, columns, *, zeros=False):
+    blocks = depth // block
+    operands = {
+        "w": byte_weights(columns, blocks, block * bits // 8, dtype=np.uint8),
+        "s": weights(columns * blocks),
+        **({"z": byte_weights(columns, -(-blocks * bits // 8), dtype=np.uint8)} if zeros else {}),
+    }
+    call = f"com.microsoft.MatMulNBits<K={depth}, N={columns}, bits={bits}, block_size={block}>"
+    text = f"p = {call}(x, {', '.join(operands)}) y = Neg(p)"
+    return Case(text, kernel=f"matmul.{bits}bit", tolerance=3, x=normal("N", depth), **operands)
+
+
 def _elementwise():
     for dtype in FLOATS:
         a, b = normal("B", "N", dtype=dtype), normal("N", dtype=dtype)

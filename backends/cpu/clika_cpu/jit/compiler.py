@@ -30,7 +30,7 @@ def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
 
 def _compile(partition: Partition, target: Target, *, winograd: bool) -> NativeProgram:
     target = target.with_precision(partition.options.precision)
-    lowered = _lowerer.lower(partition, BF16 if target.uses_bf16 else None)
+    lowered = _lowerer.lower(partition, target.product_type)
     entries = Selector(partition, lowered.kernels, target, winograd=winograd).entries
     program = NativeProgram(partition, entries, [*lowered.inputs, *lowered.outputs], target)
     program.without_winograd = functools.cache(functools.partial(_compile, partition, target, winograd=False))

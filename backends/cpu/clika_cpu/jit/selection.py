@@ -210,8 +210,8 @@ class Selector:
 
         score = rewrite(kernel.score, scale)
         q, k, v = map(self._operands.contiguous, (kernel.q, kernel.k, kernel.v))
-        turned = rewrite(score, turn)
-        return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero)
+        turned, products = rewrite(score, turn), self._target.product_type
+        return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)
 
 
 def _overhangs(window: Window) -> bool:

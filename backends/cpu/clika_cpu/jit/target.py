@@ -6,6 +6,10 @@ import functools
 
 import attrs
 import llvmlite.binding as llvm
+import ml_dtypes
+import numpy as np
+
+_FLOAT = np.dtype(np.float32)
 
 
 @attrs.frozen(cache_hash=True)
@@ -13,8 +17,8 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
-    #: Whether the user allows products in bfloat16 and the processor has them.
-    uses_bf16: bool = False
+    #: What the float32 operands of large products are rounded to.
+    product_type: np.dtype = _FLOAT
 
     @classmethod
     @functools.cache
@@ -58,7 +62,8 @@ class Target:
         return self.is_avx512 and self.has("avx512bf16")
 
     def with_precision(self, precision: str) -> Target:
-        return attrs.evolve(self, uses_bf16=precision == "bf16" and self.has_bf16_dot)
+        is_narrow = precision == "bf16" and self.has_bf16_dot
+        return attrs.evolve(self, product_type=np.dtype(ml_dtypes.bfloat16) if is_narrow else _FLOAT)
 
     @property
     def is_zen(self) -> bool:

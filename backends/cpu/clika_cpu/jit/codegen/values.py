@@ -153,7 +153,7 @@ class Value:
         return self.f.compute(F32, self.lanes, f"fpext {half} {bits.name} to {type_name(F32, self.lanes)}")
 
     def _narrowed(self, dtype: np.dtype) -> Value:
-        if dtype == BF16 and self.f.target.uses_bf16 and self.lanes == 16:
+        if dtype == BF16 == self.f.target.product_type and self.lanes == 16:
             # The instruction takes subnormal numbers for zero, as the products in bfloat16 do anyway.
             rounded = self.f.compute(BF16, self.lanes, f"fptrunc {self} to <16 x bfloat>")
             return self.f.compute(BF16, self.lanes, f"bitcast <16 x bfloat> {rounded.name} to <16 x i16>")

@@ -35,7 +35,7 @@ def load(
     """For each description of a module, the addresses of `exports` by name. The code lives as long as that does."""
     with _lock:
         libraries = {text: _loaded.get((text, target)) for text in generators}
-        heading = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string} {target.uses_bf16}\n"
+        heading = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string} {target.product_type}\n"
         codes = {text: _disk.get(heading + text) for text, library in libraries.items() if library is None}
         if missing := [text for text, code in codes.items() if code is None]:
             compiled = objects.compile_all((generators[text]() for text in missing), target, threads)

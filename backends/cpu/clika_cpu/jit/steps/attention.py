@@ -6,16 +6,17 @@ needs no step across lanes. A few queries, as in decoding, get dot products alon
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
 from clika_core.loops import Expr, Shape, Store, View, accumulator, dims
 from clika_cpu.jit.codegen import functions, operations
+from clika_cpu.jit.codegen.function import Variable
 from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv, finish
-from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
-from clika_cpu.jit.steps.microkernel import FLOATS, Tile, row_tiles
+from clika_cpu.jit.codegen.values import BF16, F32, Index, Pointer, Value
+from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, as_words, row_tiles, streamed
 
 # A block of scores shares the first-level cache with the queries and the running results.
 BLOCK_KEYS = 96
@@ -36,10 +37,12 @@ class AttentionStep(Step):
     score: Expr
     turned_score: Expr
     nan_to_zero: bool
+    #: What the operands of both products are rounded to. The scores and the softmax stay in float32.
+    products: np.dtype
 
     @property
     def name(self) -> str:
-        return "attention"
+        return "attention" if self.products == F32 else f"attention.{self.products}"
 
     def emit(self, k: Kernel) -> None:
         _Emitter(self, k).emit()
@@ -48,16 +51,20 @@ class AttentionStep(Step):
 class _Emitter:
     def __init__(self, step: AttentionStep, k: Kernel) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
-        self.vectors = next(iter(FLOATS.heights(k.target)))
+        self.arithmetic = Arithmetic(step.products, step.products)
+        self.group, heights = self.arithmetic.group, self.arithmetic.heights(k.target)
+        self.vectors = next(iter(heights))
         self.queries, self.keys = k.dim(step.shape[1]), k.dim(step.k.shape[1])
         depth, value_depth = dims.static(step.k.shape[2]), dims.static(step.v.shape[2])
         self.depth, self.value_depth = depth, value_depth
         width = self.vectors * self.lanes
         self.turned_queries = k.scratch(F32, (depth + self.lanes) * width)
         # The last tile of a block is stored whole.
-        overhang = max(FLOATS.heights(k.target).values())
+        overhang = max(heights.values())
         self.scores = k.scratch(F32, max((BLOCK_KEYS + overhang) * width, FEW_BLOCK_KEYS))
         self.results = k.scratch(F32, (value_depth + self.lanes) * width)
+        # A block's keys, and then its values, for products in bfloat16.
+        self.rounded = k.scratch(BF16, BLOCK_KEYS * _whole(max(depth, value_depth), self.lanes))
 
     def emit(self) -> None:
         k, lanes, width, batches = self.k, self.lanes, self.vectors * self.lanes, self.k.dim(self.step.shape[0])
@@ -82,70 +89,109 @@ class _Emitter:
                         self._single(first + start + query)
 
     def _block(self, first: Index, count: Index, vectors: int) -> None:
-        k, step, lanes, width = self.k, self.step, self.lanes, vectors * self.lanes
-        height = FLOATS.heights(k.target)[vectors]
+        k, lanes, width = self.k, self.lanes, vectors * self.lanes
         masks = [k.first_lanes(count - j * lanes, lanes) if j == vectors - 1 else None for j in range(vectors)]
         self._turn_queries(first, count, vectors)
-        for at in k.loop(0, (self.value_depth + lanes - 1) // lanes * lanes * width, lanes):
+        for at in k.loop(0, _whole(self.value_depth, lanes) * width, lanes):
             (self.results + at).store(k.constant(0, F32, lanes))
         peaks, totals = ([k.variable(k.constant(n, F32, lanes)) for _ in masks] for n in (_LOWEST, 0))
-
-        def lines(memory: Pointer) -> Callable[[Index], Sequence[Value]]:
-            return lambda line: FLOATS.columns(memory + line * width, vectors, lanes)
-
         for start in k.loop(0, self.keys, BLOCK_KEYS):
             keys = k.min(self.keys - start, BLOCK_KEYS)
-            for key in k.loop(0, keys, height):
-                tile = Tile(k, FLOATS, height, vectors)
-                rows = [k.at(step.k, self.batch, start + k.min(key + i, keys - 1)) for i in range(height)]
-                tile.accumulate(self.depth, rows, 1, lines(self.turned_queries))
-                tile.store(self.scores + key * width, width)
+            self._multiply_keys(start, keys, vectors)
             before = [peak.get() for peak in peaks]
             for key in k.loop(0, keys):
                 for j, (peak, mask) in enumerate(zip(peaks, masks, strict=True)):
                     place = self.scores + (key * width + j * lanes)
                     known = {accumulator(F32): place.load(lanes)}
                     point = Point(k, [self.batch, first + j * lanes, start + key], 1, lanes, mask, known)
-                    place.store(score := point.value(step.turned_score).spread(lanes))
+                    place.store(score := point.value(self.step.turned_score).spread(lanes))
                     peak.set(k.max(peak.get(), score))
             fading = [functions.exp_of_negative(old - peak.get()) for old, peak in zip(before, peaks, strict=True)]
             for total, factor in zip(totals, fading, strict=True):
                 total.set(total.get() * factor)
-            for key in k.loop(0, keys):
-                for j, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
-                    place = self.scores + (key * width + j * lanes)
-                    weight = functions.exp_of_negative(place.load(lanes) - peak.get())
-                    place.store(self._guarded(weight))
-                    total.set(total.get() + weight)
-            for row, rows_here in row_tiles(k, self.value_depth, height):
-                tile, values = Tile(k, FLOATS, rows_here, vectors), k.at(step.v, self.batch, start) + row
-                tile.load(self.results + row * width, width, [self._guarded(factor) for factor in fading])
-                stride = k.dim(step.v.strides.axes[1][0].stride if step.v.strides.axes[1] else 0)
-                tile.accumulate(keys, [values + i for i in range(rows_here)], stride, lines(self.scores))
-                tile.store(self.results + row * width, width)
+            self._weigh(keys, [peak.get() for peak in peaks], totals)
+            self._multiply_values(start, keys, [self._guarded(factor) for factor in fading])
         for j, total in enumerate(totals):
             (self.scores + j * lanes).store(total.get())
         self._finish_block(first, count, width)
 
     def _turn_queries(self, first: Index, count: Index, vectors: int) -> None:
-        k, lanes = self.k, self.lanes
+        k, lanes, group = self.k, self.lanes, self.group
         for top in k.loop(0, vectors * lanes, lanes):
             rows = [k.at(self.step.q, self.batch, first + k.min(top + i, count - 1)) for i in range(lanes)]
-            for at in k.loop(0, self.depth, lanes):
-                mask = None if self.depth % lanes == 0 else k.first_lanes(self.depth - at, lanes)
-                for i, vector in enumerate(operations.transposed([(row + at).load(lanes, mask) for row in rows])):
-                    (self.turned_queries + ((at + i) * (vectors * lanes) + top)).store(vector)
+            for at, mask in self._along(self.depth):
+                columns = operations.transposed([(row + at).load(lanes, mask) for row in rows])
+                for i in range(0, lanes, group):
+                    place = self.turned_queries + ((at + i) // group * (vectors * lanes) + top)
+                    place.store(as_words(columns[i : i + group]))
+
+    def _multiply_keys(self, start: Index, keys: Index, vectors: int) -> None:
+        k, height, width = self.k, self.arithmetic.heights(self.k.target)[vectors], vectors * self.lanes
+
+        def line(key: Index) -> Pointer:
+            return k.at(self.step.k, self.batch, start + key)
+
+        def rounded_line(key: Index) -> Pointer:
+            return self.rounded + key * _whole(self.depth, self.lanes)
+
+        for key in k.loop(0, keys) if self.group > 1 else ():
+            for at, mask in self._along(self.depth):
+                (rounded_line(key) + at).store((line(key) + at).load(self.lanes, mask).cast(BF16))
+        for key in k.loop(0, keys, height):
+            tile = Tile(k, self.arithmetic, height, vectors)
+            rows = [(rounded_line if self.group > 1 else line)(k.min(key + i, keys - 1)) for i in range(height)]
+            columns = streamed(self.arithmetic, self.turned_queries.to(self.arithmetic.right), vectors)
+            tile.accumulate(ceildiv(self.depth, self.group), rows, self.group, columns)
+            tile.store(self.scores + key * width, width)
+
+    def _weigh(self, keys: Index, peaks: Sequence[Value], totals: Sequence[Variable]) -> None:
+        """Turn the scores into weights, in place."""
+        k, lanes, width = self.k, self.lanes, len(peaks) * self.lanes
+        for j in range(len(peaks)) if self.group > 1 else ():
+            (self.scores + (keys * width + j * lanes)).store(k.constant(-np.inf, F32, lanes))
+        for key in k.loop(0, keys, self.group):
+            for j, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+                scores = ((self.scores + ((key + i) * width + j * lanes)).load(lanes) for i in range(self.group))
+                weights = [functions.exp_of_negative(score - peak) for score in scores]
+                (self.scores + (key // self.group * width + j * lanes)).store(as_words([*map(self._guarded, weights)]))
+                total.set(sum(weights, total.get()))
+
+    def _multiply_values(self, start: Index, keys: Index, fading: Sequence[Value]) -> None:
+        k, v, vectors = self.k, self.step.v, len(fading)
+        values, stride = k.at(v, self.batch, start), k.dim(v.strides.axes[1][0].stride if v.strides.axes[1] else 0)
+        if self.group > 1:
+            values, stride = self._pair_values(values, stride, keys)
+        columns = streamed(self.arithmetic, self.scores.to(self.arithmetic.right), vectors)
+        for row, height in row_tiles(k, self.value_depth, self.arithmetic.heights(k.target)[vectors]):
+            tile, results = Tile(k, self.arithmetic, height, vectors), self.results + row * (vectors * self.lanes)
+            tile.load(results, vectors * self.lanes, fading)
+            tile.accumulate(ceildiv(keys, self.group), [values + (row + i) for i in range(height)], stride, columns)
+            tile.store(results, vectors * self.lanes)
+
+    def _pair_values(self, values: Pointer, stride: Index, keys: Index) -> tuple[Pointer, Index]:
+        """A copy with two keys in each word, and its stride."""
+        k, words, pitch = self.k, self.rounded.to(F32), _whole(self.value_depth, self.lanes)
+        for key in k.loop(0, keys, 2):
+            for at, mask in self._along(self.value_depth):
+                even, odd = (
+                    (values + (n * stride + at)).load(self.lanes, mask) for n in (key, k.min(key + 1, keys - 1))
+                )
+                (words + (key // 2 * pitch + at)).store(as_words([even, k.select(key + 1 < keys, odd, 0.0)]))
+        return words, pitch
+
+    def _along(self, depth: int) -> Iterator[tuple[Index, Value | None]]:
+        for at in self.k.loop(0, depth, self.lanes):
+            yield at, None if depth % self.lanes == 0 else self.k.first_lanes(depth - at, self.lanes)
 
     def _finish_block(self, first: Index, count: Index, width: int) -> None:
         k, lanes = self.k, self.lanes
         square = k.local(F32, lanes * lanes)
         for top in k.loop(0, count, lanes):
             total = (self.scores + top).load(lanes)
-            for at in k.loop(0, self.value_depth, lanes):
+            for at, mask in self._along(self.value_depth):
                 columns = [(self.results + ((at + i) * width + top)).load(lanes) for i in range(lanes)]
                 for i, vector in enumerate(operations.transposed([self._normalized(c, total) for c in columns])):
                     (square + i * lanes).store(vector)
-                mask = None if self.value_depth % lanes == 0 else k.first_lanes(self.value_depth - at, lanes)
                 for row in k.loop(0, k.min(count - top, lanes)):
                     finish(
                         self.step.stores, [self.batch, first + top + row, at], (square + row * lanes).load(lanes), mask
@@ -202,3 +248,7 @@ class _Emitter:
         whole = operations.across("add", total.get())
         for result, (at, mask) in zip(results, outputs, strict=True):
             finish(step.stores, [self.batch, query, at], self._normalized(result.get(), whole), mask)
+
+
+def _whole(count: int, lanes: int) -> int:
+    return count + -count % lanes

@@ -12,9 +12,18 @@ import numpy as np
 from clika_core.backend import Array, KernelSet, Node, Weights
 from clika_core.loops import Builder, Dim, LoopKernel, Shape, Store, Tensor, View, dims
 from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
-from clika_cpu.jit.codegen.values import F32, I32, U8, U32, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import BF16, F32, I32, U8, U32, Index, Pointer, Value
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, LONE_DISTANCE
-from clika_cpu.jit.steps.microkernel import FLOATS, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.steps.microkernel import (
+    FLOATS,
+    Arithmetic,
+    Tile,
+    as_words,
+    panel_columns,
+    panel_vectors,
+    row_tiles,
+    streamed,
+)
 from clika_cpu.jit.target import Target
 
 # Up to this many rows decode the weights as they multiply. More rows share a decoded piece in scratch memory.
@@ -78,7 +87,8 @@ class BlockQuantizedMatMul(LoopKernel):
             panels(self.scales, F32),
             None if self.zeros is None else panels(self.zeros, U8),
         )
-        return BlockQuantizedStep(self.shape, self.stores, self.a, *parts, self.bits, self.block, vectors, threads)
+        tiling = vectors, threads, target.product_type
+        return BlockQuantizedStep(self.shape, self.stores, self.a, *parts, self.bits, self.block, *tiling)
 
 
 @attrs.frozen
@@ -93,6 +103,8 @@ class BlockQuantizedStep(Step):
     block: int
     vectors: int
     threads: int
+    #: What the operands are rounded to, where many rows share the decoded weights.
+    products: np.dtype
 
     @property
     def name(self) -> str:
@@ -138,24 +150,35 @@ class _Emitter:
 
     def _decode_ahead(self, first: Index, count: Index) -> None:
         k, step = self.k, self.step
-        together = max(PIECE_DEPTH // step.block, 1)
-        decoded = k.scratch(F32, together * step.block * self.width)
+        arithmetic, together = Arithmetic(step.products, step.products), max(PIECE_DEPTH // step.block, 1)
+        group, longest, tall = arithmetic.group, together * step.block, arithmetic.heights(k.target)[step.vectors]
+        decoded, rounded = k.scratch(F32, longest // group * self.width), k.scratch(BF16, tall * longest)
         for begin in k.loop(0, self.blocks, together):
             end = k.min(begin + together, self.blocks)
+            length = (end - begin) * step.block
             for block in k.loop(begin, end):
-                scales = self._of_block(step.scales, block)
-                for depth, levels in self._levels(block):
-                    for i, line in enumerate(levels):
-                        place = decoded + (depth - begin * step.block + i) * self.width
-                        for j, (level, scale) in enumerate(zip(line, scales, strict=True)):
-                            (place + j * self.lanes).store(level * scale)
-            for row, height in row_tiles(k, count, FLOATS.heights(k.target)[step.vectors]):
-                tile, sums = Tile(k, FLOATS, height, step.vectors), self.sums + row * self.width
+                self._decode(block, decoded + (block - begin) * (step.block // group * self.width), group)
+            for row, height in row_tiles(k, count, tall):
+                tile, sums = Tile(k, arithmetic, height, step.vectors), self.sums + row * self.width
                 with k.when(begin > 0):
                     tile.load(sums, self.width)
                 rows = [k.at(step.a, first + row + i, begin * step.block) for i in range(height)]
-                tile.accumulate((end - begin) * step.block, rows, 1, streamed(FLOATS, decoded, step.vectors))
+                if group > 1:
+                    sources, rows = rows, [rounded + i * longest for i in range(height)]
+                    for at in k.loop(0, length, self.lanes):
+                        for source, copy in zip(sources, rows, strict=True):
+                            (copy + at).store((source + at).load(self.lanes).cast(BF16))
+                columns = streamed(arithmetic, decoded.to(step.products), step.vectors)
+                tile.accumulate(length // group, rows, group, columns)
                 tile.store(sums, self.width)
+
+    def _decode(self, block: Index, panel: Pointer, group: int) -> None:
+        scales = self._of_block(self.step.scales, block)
+        for depth, levels in self._levels(block):
+            for i in range(0, len(levels), group):
+                place = panel + (depth - block * self.step.block + i) // group * self.width
+                for j, scale in enumerate(scales):
+                    (place + j * self.lanes).store(as_words([line[j] * scale for line in levels[i : i + group]]))
 
     def _of_block(self, view: View, block: Index) -> list[Value]:
         return self._vectors(self.k.start(view) + (self.panel * self.blocks + block) * self.width)

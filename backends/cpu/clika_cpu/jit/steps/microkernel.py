@@ -91,6 +91,14 @@ class Arithmetic:
 FLOATS = Arithmetic(F32, F32)
 
 
+def as_words(vectors: Sequence[Value]) -> Value:
+    """Neighbours along the depth as one multiplication takes them: one as it is, or two in bfloat16, interleaved."""
+    if len(vectors) == 1:
+        return vectors[0]
+    even, odd = (vector.cast(BF16) for vector in vectors)
+    return even.pick([lane + half for lane in range(even.lanes) for half in (0, even.lanes)], odd).bits_as(F32)
+
+
 def streamed(arithmetic: Arithmetic, panel: Pointer, vectors: int) -> Columns:
     """The columns of a packed panel."""
     lanes = arithmetic.lanes(panel.f.target)
