@@ -26,8 +26,8 @@ def accept(given: Any, spec: TensorSpec, device: Device) -> Any:
             raise invalid(f"input {spec.name!r} must be a list of tensors, found {type(given).__name__}")
         return [to_host(_tensor(item, spec, device), device) for item in given]
     tensor = _tensor(given, spec, device)
-    declared = spec.dims
-    if declared is not None and not has_shape(tensor.shape, declared):
+    if not has_shape(tensor.shape, spec.dims):
+        declared = spec.dims or ()
         lacks_batch = len(declared) == len(tensor.shape) + 1 and declared[0] in (1, TensorSpec.DYNAMIC_DIM)
         advice = "; the batch axis is missing, add it with x[None]" if lacks_batch else ""
         raise invalid(f"input {spec} was given the shape {list(tensor.shape)}{advice}")

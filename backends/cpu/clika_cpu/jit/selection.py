@@ -108,21 +108,24 @@ class Selector:
         dots = may_dot and prefers_dots(self._target, dims.static(columns) // groups, dims.static(depth), taps)
         arithmetic = Arithmetic(a.dtype, b.dtype, self._target.lanes if dots else 0)
         vectors = choose_vectors(arithmetic, self._target, columns // groups, rows, self._threads)
-        layout, excess = (groups, vectors, arithmetic.lanes(self._target)), None
+        step = GemmStep(kernel.shape, kernel.stores, a, b, depth, vectors, self._threads, pixels, arithmetic.dot_lanes)
         if weights is None:
             b = self._operands.contiguous(b, dense=pixels is not None)
-            b = b.through(b.strides.reshape((1, taps * depth, columns))) if pixels else b
-        elif a.dtype == U8 and self._target.byte_pairs_saturate:
-            packed, words = self._weights.pack("jit.byte_panels", weights, self._threads, *layout)
-            # Their number stays out of the view, so that layers of one shape share their code.
-            b, excess = View.of(packed), None if words is None else View.of(words).through(Strides.dense(()))
-        else:
-            stored = a.dtype if a.dtype == BF16 or dots else None
-            b = View.of(self._weights.pack("jit.panels", weights, self._threads, *layout, arithmetic.group, stored))
-        head, tiling = (kernel.shape, kernel.stores, a, b, depth), (weights is not None, vectors, self._threads)
+            return attrs.evolve(step, b=b.through(b.strides.reshape((1, taps * depth, columns))) if pixels else b)
+        b, excess = self._panels(weights, arithmetic, groups, vectors)
         constants = [view.buffer.constant for view in (b, *kernel.reads()[len(kernel.operands()) :])]
-        flushes = weights is not None and any(has_dead_weights(array) for array in constants if array is not None)
-        return GemmStep(*head, *tiling, pixels, excess, arithmetic.dot_lanes, flushes)
+        flushes = any(has_dead_weights(array) for array in constants if array is not None)
+        return attrs.evolve(step, b=b, packed=True, excess=excess, flushes=flushes)
+
+    def _panels(self, weights: Array, arithmetic: Arithmetic, groups: int, vectors: int) -> tuple[View, View | None]:
+        """The packed weights, and any that were taken out of them."""
+        layout = self._threads, groups, vectors, arithmetic.lanes(self._target)
+        if arithmetic.left == U8 and self._target.byte_pairs_saturate:
+            packed, words = self._weights.pack("jit.byte_panels", weights, *layout)
+            # Their number stays out of the view, so that layers of one shape share their code.
+            return View.of(packed), None if words is None else View.of(words).through(Strides.dense(()))
+        stored = arithmetic.left if arithmetic.left == BF16 or arithmetic.dot_lanes else None
+        return View.of(self._weights.pack("jit.panels", weights, *layout, arithmetic.group, stored)), None
 
     def _convolution(self, kernel: Convolution) -> Step:
         w, (*grid, filters), weights = kernel.w, kernel.shape, kernel.w.array()

@@ -19,6 +19,8 @@ from clika_cpu.jit.target import Target
 SCRATCH_BYTES = 4 << 20
 #: A step of fewer cycles stays on one thread, since sharing it would cost more than it saves.
 SHARED_CYCLES = 4000
+#: Enough to even out the threads, and few enough to stay cheap.
+TASKS_PER_THREAD = 4
 #: At these, whole vectors and a shuffle are quicker than a gather.
 NEAR_STRIDES = (-1, 2, 3, 4)
 
@@ -60,12 +62,18 @@ class Kernel(Function):
 
     def task(self, counts: Sequence[Index], cycles: Index) -> list[Index]:
         """Declare a grid of tasks and their total cost, and return this task's place in it."""
-        count: Index = 1
-        for extent in counts:
-            count = count * extent
+        count = product(counts)
         with self.when(self.parameters[1] < 0):
             self.give(self.select(cycles < SHARED_CYCLES, -count, count))
         return self.unravel(self.parameters[1], counts)
+
+    def units(self, counts: Sequence[Index], threads: int, cycles: Index) -> Iterator[list[Index]]:
+        """Share a grid of small units among the tasks, and loop over this task's."""
+        units = product(counts)
+        tasks = self.min(units, TASKS_PER_THREAD * threads)
+        (task,) = self.task([tasks], cycles)
+        for unit in self.loop(*(units * n // self.max(tasks, 1) for n in (task, task + 1))):
+            yield self.unravel(unit, counts)
 
     def unravel(self, position: Index, extents: Sequence[Index]) -> list[Index]:
         coordinates: list[Index] = []
@@ -145,6 +153,13 @@ class Kernel(Function):
 
 def _is(value: Index, number: int) -> bool:
     return isinstance(value, int) and value == number
+
+
+def product(extents: Iterable[Index]) -> Index:
+    total: Index = 1
+    for extent in extents:
+        total = total * extent
+    return total
 
 
 def ceildiv(a: Index, b: Index) -> Index:

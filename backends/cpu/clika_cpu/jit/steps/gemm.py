@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 
 from clika_core.loops import Dim, Shape, Store, View, dims
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.kernel import TASKS_PER_THREAD, Kernel, Step, ceildiv, finish
 from clika_cpu.jit.codegen.values import I64, Index, Pointer, Value
 from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.steps.microkernel import (
@@ -38,7 +38,6 @@ BLOCK_POINTERS = 1 << 16
 RESIDENT_BYTES = 160 << 10
 # A short tap is written out, and LLVM then spills the loads of any more rows than this.
 SHORT_TAP_ROWS = 8
-TASKS_PER_THREAD = 4
 # From this many columns on, a product of few rows is worth spreading over the threads by its panels.
 WIDE_COLUMNS = 128
 # What it costs to add up a vector's lanes and finish that one result, in multiplications.
@@ -78,14 +77,14 @@ class GemmStep(Step):
     a: View
     b: View
     depth: Dim
-    packed: bool
     vectors: int
     threads: int
     pixels: Pixels | None = None
-    #: The weights that `packing.byte_panels` took out of `b`.
-    excess: View | None = None
     #: As in `Arithmetic`.
     dot_lanes: int = 0
+    packed: bool = False
+    #: The weights that `packing.byte_panels` took out of `b`.
+    excess: View | None = None
     #: Whether subnormal numbers count as zero.
     flushes: bool = False
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -12,9 +11,8 @@ from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv
 from clika_cpu.jit.codegen.values import F32, F64, Index, Value
 
-# Elements in one piece of a long row, and tasks for each thread: enough to even out, few enough to stay cheap.
+# Elements in one piece of a long row.
 CHUNK = 2048
-TASKS_PER_THREAD = 4
 # A float32 sum loses a little with every term, so a lane that may get more terms adds in float64.
 LONGEST_FLOAT_SUM = 1024
 
@@ -87,15 +85,8 @@ class _Emitter:
         return lanes
 
     def _units(self, counts: Sequence[Index]) -> Iterator[list[Index]]:
-        """Share a grid of units among the tasks, and loop over this task's."""
-        k = self.k
-        units = functools.reduce(lambda a, b: a * b, counts)
-        tasks = k.min(units, TASKS_PER_THREAD * self.step.threads)
-        elements = k.dim(dims.product(self.step.shape))
-        (task,) = k.task([tasks], elements * (2 + len(self.parts) // 3) // self.lanes)
-        first, last = (units * n // k.max(tasks, 1) for n in (task, task + 1))
-        for unit in k.loop(first, last):
-            yield k.unravel(unit, counts)
+        elements = self.k.dim(dims.product(self.step.shape))
+        return self.k.units(counts, self.step.threads, elements * (2 + len(self.parts) // 3) // self.lanes)
 
     def _chunk(self, coordinates: list[Index], chunk: int) -> None:
         k, axis, extent = self.k, self.axis, self.extents[self.axis]

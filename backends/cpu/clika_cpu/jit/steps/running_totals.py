@@ -12,8 +12,6 @@ from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
 from clika_cpu.jit.codegen.values import BOOL
 
-TASKS_PER_THREAD = 4
-
 lowering = KernelSet(family="kernel")
 
 
@@ -64,10 +62,7 @@ class RunningTotalStep(Step):
         (rows, length, columns), dtype = k.dims(self.totals.shape), self.totals.dtype
         lanes = 1 if self.totals.shape[2] == 1 else k.target.lanes
         vectors = ceildiv(columns, lanes)
-        tasks = k.min(rows * vectors, TASKS_PER_THREAD * self.threads)
-        (task,) = k.task([tasks], 2 * rows * vectors * length)
-        for unit in k.loop(*(rows * vectors * n // k.max(tasks, 1) for n in (task, task + 1))):
-            row, vector = k.unravel(unit, [rows, vectors])
+        for row, vector in k.units([rows, vectors], self.threads, 2 * rows * vectors * length):
             mask = None if lanes == 1 else k.first_lanes(columns - vector * lanes, lanes)
             total = k.variable(k.constant(operations.neutral(self.op, dtype), dtype, lanes))
             for done in k.loop(0, length):

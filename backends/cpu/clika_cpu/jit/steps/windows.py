@@ -17,7 +17,6 @@ from clika_cpu.jit.codegen.values import Index, Pointer, Value
 STRIP = 4
 MAX_UNROLLED_TAPS = 11
 PIECE_POSITIONS = 256
-TASKS_PER_THREAD = 4
 
 
 @attrs.frozen
@@ -46,13 +45,9 @@ class WindowStep(Step):
 
     def emit(self, k: Kernel) -> None:
         *lines, width, channels = k.dims(self.shape)
-        counts = [*lines, ceildiv(width, PIECE_POSITIONS)]
-        units = k.dim(dims.product(self.shape[:-2])) * counts[-1]
-        tasks = k.min(units, TASKS_PER_THREAD * self.threads)
         taps = self.members * math.prod(window.size for window in self.windows)
-        (task,) = k.task([tasks], k.dim(dims.product(self.shape)) * (taps + 2) // k.target.lanes)
-        for unit in k.loop(*(units * n // k.max(tasks, 1) for n in (task, task + 1))):
-            *line, piece = k.unravel(unit, counts)
+        cycles = k.dim(dims.product(self.shape)) * (taps + 2) // k.target.lanes
+        for *line, piece in k.units([*lines, ceildiv(width, PIECE_POSITIONS)], self.threads, cycles):
             self._line(k, line, piece * PIECE_POSITIONS, k.min((piece + 1) * PIECE_POSITIONS, width), channels)
 
     def _line(self, k: Kernel, line: Sequence[Index], start: Index, stop: Index, channels: Index) -> None:

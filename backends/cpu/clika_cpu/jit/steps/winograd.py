@@ -14,7 +14,7 @@ import numpy as np
 from clika_core.loops import Convolution, Dim, Shape, Store, View, Window, dims
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.function import Variable
-from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step, ceildiv, finish, product
 from clika_cpu.jit.codegen.values import BF16, F32, I64, U64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, Lookahead
@@ -131,7 +131,7 @@ class _Emitter:
 
     def emit(self) -> None:
         k, threads, panels = self.k, self.step.threads, -(-self.filters // self.width)
-        tiles = functools.reduce(lambda a, b: a * b, self.grid)
+        tiles = product(self.grid)
         strips = ceildiv(tiles, self.height)
         least = ceildiv(tiles, self.block)
         # Threads that share a block each transform its inputs, so they do that only when blocks are few.
