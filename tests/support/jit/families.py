@@ -70,6 +70,12 @@ def _reductions():
         yield Case("t = Add(a, s) y = RMSNormalization(t, s)", a=a, s=scale, tolerance=2)
     image, scale = normal("B", 6, "H", "W"), uniform(1, 2, 6).array()
     yield Case("y = InstanceNormalization(a, s, s) y1 = GroupNormalization<num_groups=2>(a, s, s)", a=image, s=scale)
+    turned = {"a": uniform(99, 101, "B", "H", "W", 30), "s": uniform(1, 2, 30).array(), "g": np.float32([1, 2, 3])}
+    for norm in (
+        "y = GroupNormalization<num_groups=3>(t, s, s)",
+        "r = Reshape(t, by) n = InstanceNormalization(r, g, g) back = Shape(t) u = Reshape(n, back) y = Relu(u)",
+    ):
+        yield Case(f"t = Transpose<perm=[0, 3, 1, 2]>(a) {norm}", by=[0, 3, -1], tolerance=30, **turned)
     yield Case("y = BatchNormalization(a, s, s, s, s) y1 = GlobalAveragePool(a)", a=image, s=scale)
 
 
@@ -165,6 +171,8 @@ def _convolutions():
         pad = size // 2 * dilation
         yield conv(("B", 64, "3*N"), (64, 64, size), f"<pads=[{pad}, {pad}], dilations=[{dilation}]>")
     yield conv(("B", 10, 4, "H", "W"), (7, 10, 2, 3, 3), "<pads=[1, 0, 1, 0, 1, 1], strides=[1, 2, 1]>")
+    volume = "<pads=[2, 1, 1, 1, 1, 1], dilations=[2, 1, 1]>"
+    yield conv((1, 49, "B+3", 20, 23), (50, 49, 3, 3, 3), volume, kernel="winograd.1x")
     for dtype in (np.float16, np.float64):
         yield conv(("B", 10, "H", "W"), (9, 10, 3, 3), same, dtype=dtype)
     yield conv(("B", 11, "N"), (11, 9, 16), "<strides=[8], pads=[4, 4]>", "ConvTranspose")

@@ -25,9 +25,12 @@ class CookToom:
     pieces: int = 1
 
     @classmethod
+    def direct(cls, taps: int) -> CookToom:
+        """No transform: each tap is a piece."""
+        return cls(1, 1, taps)
+
+    @classmethod
     def choices(cls, taps: int, most_products: int) -> list[CookToom]:
-        if taps == 1:
-            return [cls(1, 1)]
         cuts = [(-(-taps // pieces), pieces) for pieces in range(1, 2 if taps <= LONGEST_WHOLE else taps // 3 + 1)]
         return [cls(n - each + 1, each, pieces) for each, pieces in cuts for n in _POINTS if each < n <= most_products]
 

@@ -1,4 +1,4 @@
-"""Winograd's convolution in one or two dimensions, with both transforms and the products inside one task."""
+"""Winograd's convolution along one or two axes, with both transforms and the products inside one task."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ WORTHWHILE = 0.8
 def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | None:
     """The quickest tile along each axis, unless the direct form is quicker."""
     windows, (channels, filters) = kernel.windows, map(dims.static, kernel.w.shape[-2:])
-    sliding = sum(window.size > 1 for window in windows)
+    sliding = [axis for axis, window in enumerate(windows) if window.size > 1][-len(MOST_PRODUCTS) :]
     is_plain = kernel.group == 1 and kernel.x.dtype in (F32, BF16) and all(w.stride == 1 for w in windows)
-    if not is_plain or sliding not in MOST_PRODUCTS or min(channels, filters) < LEAST_CHANNELS:
+    if not is_plain or not sliding or min(channels, filters) < LEAST_CHANNELS:
         return None
     batch, sizes = dims.nominal(kernel.shape[0], 2), [dims.nominal(n, USUAL_EXTENT) for n in kernel.shape[1:-1]]
     vectors = -(-channels // target.lanes), -(-filters // target.lanes)
@@ -61,9 +61,12 @@ def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | 
         dtype = product_type(kernel.x.dtype, tiles)
         return 1.05 * cycles(count, points, pieces, TRANSFORM_CYCLES, dtype) if fits else math.inf
 
-    # Only a filter of 6 or 7 taps needs the largest and least accurate tile.
-    most = [min(MOST_PRODUCTS[sliding], 10 if window.size in (6, 7) else 8) for window in windows]
-    options = itertools.product(*map(CookToom.choices, (window.size for window in windows), most))
+    def choices(axis: int, taps: int) -> list[CookToom]:
+        """Only a filter of 6 or 7 taps needs the largest and least accurate tile."""
+        most = min(MOST_PRODUCTS[len(sliding)], 10 if taps in (6, 7) else 8)
+        return CookToom.choices(taps, most) if axis in sliding else [CookToom.direct(taps)]
+
+    options = itertools.product(*(choices(axis, window.size) for axis, window in enumerate(windows)))
     best = min(options, key=cost, default=None)
     direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 1, 0, kernel.x.dtype)
     return best if best and cost(best) < WORTHWHILE * direct else None
