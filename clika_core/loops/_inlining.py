@@ -10,6 +10,8 @@ from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim, Shape
 
 MAX_SELECTED_PARTS = 4
+# These choose their input's layout themselves.
+_SELF_STORING = ("InstanceNormalization", "GroupNormalization")
 
 
 class Inlining:
@@ -62,7 +64,7 @@ class Inlining:
             repeated = any(self._repeats(user, value) for user in users)
             # A row is read once for each reduction, and once more for the result.
             reread = any(self._family(user) == "reduce" for user in users) and (
-                len(users) > 1 or users[0].op_type.endswith("Normalization")
+                len(users) > 1 or (users[0].op_type.endswith("Normalization") and users[0].op_type not in _SELF_STORING)
             )
             if repeated or reread:
                 sinks.add(value)

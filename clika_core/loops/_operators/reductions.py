@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from clika_core._shapes import dims
-from clika_core._shapes.dims import Dim
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators.arithmetic import raised
 from clika_core.loops._operators.registry import lowering, unless_float, unless_number
@@ -133,14 +132,6 @@ def layer_normalization(
 @lowering("RMSNormalization", "SimplifiedLayerNormalization", family="reduce", declines=unless_float)
 def rms_normalization(b: Builder, x: Tensor, scale: Tensor, *, axes: Axes, epsilon: float) -> Tensor:
     return x * (1 / sqrt(mean(x * x, axes) + epsilon)) * scale
-
-
-@lowering("InstanceNormalization", "GroupNormalization", family="reduce", declines=unless_float)
-def group_normalization(b: Builder, x: Tensor, scale: Tensor, bias: Tensor, *, groups: Dim, epsilon: float) -> Tensor:
-    grouped = b.store(x).reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    _, centre, inverse = standardized(grouped, range(2, grouped.rank), epsilon)
-    centre, inverse = b.store_together(centre, inverse)
-    return ((grouped - centre) * inverse).reshape(x.shape) * scale.along(1, x.rank) + bias.along(1, x.rank)
 
 
 @lowering("BatchNormalization", declines=unless_float)

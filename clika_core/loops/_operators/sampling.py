@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from clika_core._shapes import dims
 from clika_core._shapes.dims import Dim
 from clika_core.loops._builder import Builder
 from clika_core.loops._operators.registry import lowering
@@ -12,11 +13,17 @@ from clika_core.loops._operators.resize import filter_taps
 from clika_core.loops._tensor import Tensor, apply, clamp, maximum, where
 
 CUBIC_SHARPNESS = -0.75
+# With this many channels side by side, a tap is a plain load and no gather. That pays for turning an input which is
+# up to that many times larger than the result.
+MANY_CHANNELS, TURNED_RATIO = 8, 16
 
 
 @lowering("GridSample", family="kernel")
 def grid_sample(b: Builder, x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corners: bool) -> Tensor:
-    x, grid, axes = b.store(x), b.store(grid), range(2, x.rank)
+    grid, axes = b.store(grid), range(2, x.rank)
+    pixels_in, pixels_out = (dims.nominal(dims.product(shape[2:])) for shape in (x.shape, b.shape))
+    by_pixel = dims.nominal(x.shape[1]) >= MANY_CHANNELS and pixels_in <= TURNED_RATIO * pixels_out
+    x = b.read(b.operand(x, plain=axes, contiguous=1), x.shape) if by_pixel else b.store(x)
     choices = []
     for axis in axes:
         size = b.number(x.shape[axis], x.dtype)
@@ -38,7 +45,7 @@ def grid_sample(b: Builder, x: Tensor, grid: Tensor, *, mode: str, padding: str,
         for is_inside in are_inside:
             value = where(is_inside, value, 0)
         total = b.shallow(total) + value * math.prod(weights[1:], start=weights[0])
-    return total
+    return b.copy(total, [0, *axes, 1]) if by_pixel else total
 
 
 def _source(pixel: Tensor, extent: Dim, padding: str, align_corners: bool) -> tuple[Tensor, Tensor]:

@@ -160,6 +160,7 @@ def _sampling():
         text = f'y = GridSample<mode="{mode}", padding_mode="{padding}", align_corners={number % 2}>(a, grid)'
         yield Case(text, a=IMAGE, grid=normal("B", 3, "M", 2), tolerance=3)
     yield Case("y = GridSample(a, grid)", a=normal("B", 2, 3, "H", "W"), grid=normal("B", 2, 3, "M", 3), tolerance=3)
+    yield Case("y = GridSample(a, grid)", a=normal("B", 19, "H", "W"), grid=normal("B", 9, "M", 2), tolerance=3)
     wild = np.float32([np.nan, np.inf, -np.inf, 1e30, -1e30, 0]).reshape(1, 1, 3, 2)
     yield Case('y = GridSample<padding_mode="border">(a, grid)', a=normal(1, 2, 4, 5), grid=fed(wild))
 
