@@ -3,8 +3,12 @@
 import contextlib
 import gc
 import os
+import sys
 import threading
 from collections.abc import Iterator
+
+#: New objects that are more than one in this many of the heap's blocks soon make Python scan the whole heap.
+_LARGE_SHARE = 16
 
 _pausing_threads: set[int] = set()
 
@@ -19,9 +23,16 @@ def collector_paused() -> Iterator[None]:
     try:
         gc.disable()
         yield
+        _settle()
     finally:
         gc.enable()
         _pausing_threads.discard(threading.get_ident())
+
+
+def _settle() -> None:
+    """One scan now, in the place of one for each generation, of which the last two would stall later runs."""
+    is_large = gc.get_count()[0] * _LARGE_SHARE > sys.getallocatedblocks()
+    gc.collect(2 if is_large else 1)
 
 
 def _resume_in_child() -> None:

@@ -163,6 +163,13 @@ def test_the_cycle_collector_is_left_as_it_was(request, enabled):
     assert gc.isenabled() == enabled
 
 
+def test_a_long_graph_is_not_left_for_later_collections_to_scan():
+    nodes = " ".join(f"x{i + 1} = Relu(x{i})" for i in range(2000))
+    model = read_model(parse(f"g (float[2] x0) => (float[2] x2000) {{ {nodes} }}"))
+    young = {id(found) for generation in (0, 1) for found in gc.get_objects(generation)}
+    assert young.isdisjoint(map(id, model.graph))
+
+
 def test_attributes_without_a_type_and_names_that_are_not_utf8():
     proto = parse("g (float[2] x) => (float[2] y) { QQ = Elu<alpha=2.0>(x) y = Relu(QQ) }")
     proto.graph.node[0].attribute[0].ClearField("type")
