@@ -138,6 +138,14 @@ def test_equal_expressions_over_different_axes_are_stored_apart():
     Case("a = Softmax<axis=0>(x) b = Softmax<axis=1>(x) y = MatMul(a, b)", x=normal(9, 9)).check(False)
 
 
+@pytest.mark.parametrize("exact_in", [np.float32, np.float16])
+def test_the_profile_counts_weights_as_they_are_stored(exact_in):
+    w, x = weights(512, 512, dtype=exact_in), np.ones((1, 512), np.float32)
+    graph = clika.load(Case("y = MatMul(x, w)", x=fed(x), w=w.astype(np.float32)).model(False))
+    graph.run([x], options=clika.ExecutionOptions(profile=True))
+    assert [step.bytes for step in graph.executor.profile] == [w.nbytes + 2 * x.nbytes]
+
+
 def test_callers_who_find_the_pool_busy_finish_a_shared_recurrence_alone():
     case = _recurrent("LSTM", 200)
     feeds = next(case.feeds(dynamic=False))

@@ -79,7 +79,8 @@ class Selector:
             RunningTotal: lambda kernel: kernel.step(self._threads),
             BlockQuantizedMatMul: lambda kernel: kernel.step(self._weights, self._target, self._threads),
         }
-        entry = Entry([choices[type(kernel)](kernel)], kernel.nodes, kernel.flops, _bytes_moved(kernel))
+        step = choices[type(kernel)](kernel)
+        entry = Entry([step], kernel.nodes, kernel.flops, _bytes_moved(kernel, step))
         self.entries += [
             Entry([self._loop(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
         ]
@@ -221,8 +222,12 @@ def _overhangs(window: Window) -> bool:
     return not (dims.at_most(window.before, 0) and dims.at_most(window.after, 0))
 
 
-def _bytes_moved(kernel: LoopKernel) -> Dim:
-    """Each distinct element once."""
-    views = {*kernel.reads(), *(store.target for store in kernel.stores)}
-    counts = ((view, (f.extent for axis in view.strides.axes for f in axis if f.stride != 0)) for view in views)
-    return sum(dims.product(extents) * view.dtype.itemsize for view, extents in counts)
+def _bytes_moved(kernel: LoopKernel, step: Step | None = None) -> Dim:
+    """Each distinct element once, and packed weights in the type that they are stored in."""
+    types = {view: view.dtype for view in (*kernel.reads(), *(store.target for store in kernel.stores))}
+    if isinstance(step, GemmStep):
+        types[kernel.operands()[1]] = step.b.dtype
+    return sum(
+        dims.product(f.extent for axis in view.strides.axes for f in axis if f.stride != 0) * dtype.itemsize
+        for view, dtype in types.items()
+    )
