@@ -30,9 +30,12 @@ def collector_paused() -> Iterator[None]:
 
 
 def _settle() -> None:
-    """One scan now, in the place of one for each generation, of which the last two would stall later runs."""
-    is_large = gc.get_count()[0] * _LARGE_SHARE > sys.getallocatedblocks()
-    gc.collect(2 if is_large else 1)
+    """One scan now, in the place of one for each generation, of which the last two would stall later runs.
+
+    A small graph stays young, so that it is soon freed once it is dropped.
+    """
+    if gc.get_count()[0] * _LARGE_SHARE > sys.getallocatedblocks():
+        gc.collect()
 
 
 def _resume_in_child() -> None:

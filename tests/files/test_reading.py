@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import errors
 from onnx import TensorProto, helper, numpy_helper
 from support.models import EXHAUSTED, INVALID, linear, parse, refused, save_external, weights
+from support.processes import alone
 
 import clika_core as clika
 from clika_core._files.reading import read_model
@@ -163,11 +164,18 @@ def test_the_cycle_collector_is_left_as_it_was(request, enabled):
     assert gc.isenabled() == enabled
 
 
-def test_a_long_graph_is_not_left_for_later_collections_to_scan():
-    nodes = " ".join(f"x{i + 1} = Relu(x{i})" for i in range(2000))
-    model = read_model(parse(f"g (float[2] x0) => (float[2] x2000) {{ {nodes} }}"))
+def young_nodes(count):
+    nodes = " ".join(f"x{i + 1} = Relu(x{i})" for i in range(count))
+    proto = parse(f"g (float[2] x0) => (float[2] x{count}) {{ {nodes} }}")
+    gc.collect()
+    model = read_model(proto)
     young = {id(found) for generation in (0, 1) for found in gc.get_objects(generation)}
-    assert young.isdisjoint(map(id, model.graph))
+    print(len(young.intersection(map(id, model.graph))))
+
+
+@pytest.mark.parametrize(("count", "young"), [(10, 10), (10_000, 0)])
+def test_only_a_small_graph_is_left_for_later_collections_to_scan(count, young):
+    assert int(alone(young_nodes, count)) == young
 
 
 def test_attributes_without_a_type_and_names_that_are_not_utf8():
