@@ -1,6 +1,9 @@
 """The steps that only the CPU has: recurrences, weights of a few bits, trees and Winograd."""
 
+import gc
 import itertools
+import weakref
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +15,9 @@ from support.jit.families import few_bits
 from support.jit.guards import TARGETS, compiling_for
 
 import clika_core as clika
+from clika_core.backend import DiskCache
+from clika_cpu.jit import packing
+from clika_cpu.jit.runtime import linking
 from clika_cpu.jit.target import Target
 
 
@@ -144,6 +150,23 @@ def test_the_profile_counts_weights_as_they_are_stored(exact_in):
     graph = clika.load(Case("y = MatMul(x, w)", x=fed(x), w=w.astype(np.float32)).model(False))
     graph.run([x], options=clika.ExecutionOptions(profile=True))
     assert [step.bytes for step in graph.executor.profile] == [w.nbytes + 2 * x.nbytes]
+
+
+def test_close_releases_the_weights_of_newly_generated_code_at_once(monkeypatch, request):
+    blocks, zeros = [], packing.weight_zeros
+
+    def watched_zeros(*arguments):
+        blocks.append(weakref.ref((array := zeros(*arguments)).base))
+        return array
+
+    monkeypatch.setattr(packing, "weight_zeros", watched_zeros)
+    monkeypatch.setattr(linking, "_loaded", OrderedDict())
+    monkeypatch.setattr(DiskCache, "get", lambda cache, key: None)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with clika.load(Case("y = MatMul(x, w)", x=normal(3, 40), w=weights(40, 50)).model(False)):
+        assert [block() is None for block in blocks] == [False]
+    assert [block() is None for block in blocks] == [True]
 
 
 def test_callers_who_find_the_pool_busy_finish_a_shared_recurrence_alone():

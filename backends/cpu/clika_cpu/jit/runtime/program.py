@@ -71,7 +71,10 @@ class Binding:
 
 def source_of(step: Step, signature: Signature, target: Target) -> str:
     step.emit(kernel := Kernel(signature, target))
-    return module_text(kernel)
+    text = module_text(kernel)
+    # A kernel and its values form cycles, which would hold the step's weights after the graph is closed.
+    vars(kernel).clear()
+    return text
 
 
 class NativeProgram:
