@@ -2,10 +2,10 @@
 
 from clika_core import _lazy_sympy  # noqa: F401 (before anything imports onnx_ir)
 from clika_core._errors import ClikaError, Status
-from clika_core._model.graph import Graph
-from clika_core._model.onnx_model import OnnxModel, load
-from clika_core._optimizer.options import OptimizeOptions
-from clika_core._optimizer.report import OptimizeReport
+from clika_core._frontend.model.graph import Graph
+from clika_core._frontend.model.onnx_model import OnnxModel, load
+from clika_core._frontend.optimizer.options import OptimizeOptions
+from clika_core._frontend.optimizer.report import OptimizeReport
 from clika_core._plugins.hooks import hookimpl
 from clika_core._plugins.placement import Device, Placement, Stream
 from clika_core._plugins.registry import devices

@@ -2,14 +2,22 @@
 
 from clika_core._cache import DiskCache
 from clika_core._errors import invalid, unsupported
+from clika_core._forking import hold_across_fork
+from clika_core._ir.nodes import Node, Value
 from clika_core._limits import MAX_RANK, MAX_TENSOR_BYTES
-from clika_core._nodes import Node, Value
 from clika_core._plugins.hooks import HOOK_VERSION
 from clika_core._plugins.kernels import Kernel, KernelSet, WeightPacker
-from clika_core._plugins.partitions import Partition, PartitionCompiler, Program, StepTime, Weights
+from clika_core._plugins.partitions import (
+    LoadContext,
+    Partition,
+    PartitionCompiler,
+    Program,
+    ProgramImage,
+    StepTime,
+    Weights,
+)
 from clika_core._plugins.placement import Backend, Device, Stream
 from clika_core._plugins.registry import register_plugin, unregister_plugin
-from clika_core._runtime.forking import hold_across_fork
 from clika_core._types import Array
 
 __all__ = [
@@ -22,10 +30,12 @@ __all__ = [
     "DiskCache",
     "Kernel",
     "KernelSet",
+    "LoadContext",
     "Node",
     "Partition",
     "PartitionCompiler",
     "Program",
+    "ProgramImage",
     "StepTime",
     "Stream",
     "Value",

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._files.reading import Source
-from clika_core._model.onnx_model import OnnxModel
+from clika_core._frontend.files.reading import Source
+from clika_core._frontend.model.onnx_model import OnnxModel
 from clika_core._types import Array, CompileOptions
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from clika_core._cli.inputs import InputOptions
 from clika_core._cli.options import AsJson, Model, Optimized, Precision, RuntimeOptions, Threads, Tolerance
 from clika_core._cli.values import allowed_error, error_of, ir_graph_of, seeded, type_of
 from clika_core._errors import invalid
-from clika_core._files.traversal import nodes_within
-from clika_core._model.onnx_model import OnnxModel
+from clika_core._frontend.files.traversal import nodes_within
+from clika_core._frontend.model.onnx_model import OnnxModel
 
 _REFERENCE = "numpy"
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from clika_core._cli.console import print_json, print_table, say, size, working
 from clika_core._cli.options import AsJson, DeviceName, Model
 from clika_core._errors import ClikaError, Status
-from clika_core._files.traversal import graphs_within, tensors_of
-from clika_core._model.onnx_model import OnnxModel
+from clika_core._frontend.files.traversal import graphs_within, tensors_of
+from clika_core._frontend.model.onnx_model import OnnxModel
 from clika_core._types import CompileOptions, TensorSpec
 
 _FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")

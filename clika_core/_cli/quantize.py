@@ -17,8 +17,8 @@ from clika_core._cli.options import AsJson, Model, RuntimeOptions
 from clika_core._cli.timing import latencies
 from clika_core._cli.values import error_of, summary_of
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._files.traversal import tensors_of
-from clika_core._model.onnx_model import OnnxModel
+from clika_core._frontend.files.traversal import tensors_of
+from clika_core._frontend.model.onnx_model import OnnxModel
 from clika_core._types import TensorSpec
 
 Feeds = dict[str, Any]

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from clika_core._errors import invalid
-from clika_core._files.specs import spec_of
+from clika_core._frontend.files.specs import spec_of
 from clika_core._types import Array, TensorSpec
 
 Shape = tuple[int, ...]

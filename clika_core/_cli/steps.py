@@ -11,7 +11,7 @@ import attrs
 import onnx_ir as ir
 
 from clika_core._cli.console import track
-from clika_core._files.traversal import graphs_within, nodes_within
+from clika_core._frontend.files.traversal import graphs_within, nodes_within
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._runtime.records import StepProfile
 from clika_core._types import ExecutionOptions

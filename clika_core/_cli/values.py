@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from clika_core._errors import invalid
-from clika_core._model.onnx_model import OnnxModel
+from clika_core._frontend.model.onnx_model import OnnxModel
 from clika_core._types import Array
 
 _TOLERANCE = 1e-3

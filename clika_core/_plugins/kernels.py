@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from clika_core._nodes import Node
+from clika_core._ir.nodes import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decline = Callable[[Node], str | None]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from clika_core._nodes import Node, Value
+from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.placement import Device
 from clika_core._types import Array, CompileOptions
 
@@ -53,7 +53,12 @@ class StepTime:
 class Program(Protocol):
     """A compiled partition. Many threads may call it at once.
 
-    If it has a method `memory_needed(sizes)`, a run whose `memory_limit` lacks that many bytes never calls it.
+    Two more methods are optional:
+
+    - `memory_needed(sizes)` gives the bytes of one call. A run whose `memory_limit` lacks them never makes the call.
+    - `run_into(inputs, sizes, times, buffers)` is a call with a buffer, or None, for each output. It writes an output
+      straight into its buffer and returns that very object, or else returns a fresh array and leaves the buffer alone:
+      it must do so if the buffer's type, shape or strides do not fit. No buffer overlaps an input or another buffer.
     """
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
@@ -67,11 +72,41 @@ class Program(Protocol):
 
 
 @attrs.frozen
+class ProgramImage:
+    """A compiled partition as data that holds no address, so that it can be stored and loaded by another process.
+
+    `contents` may nest tuples, lists and dicts with string keys. Their items are None, bools, numbers, strings, bytes,
+    dtypes, dimensions, nodes and numpy arrays. Put machine code in bytes, which are checked whenever they are read
+    from disk. Put weights in arrays, which come back read-only, aligned to 64 bytes and shared between processes. A
+    node comes back with its name, operator and index only.
+    """
+
+    contents: Mapping[str, Any]
+    #: Each kernel's name, and the nodes that it computes.
+    steps: Sequence[tuple[str, Sequence[Node]]]
+
+
+@attrs.frozen
+class LoadContext:
+    """Where an image is to run. `threads` need not be the number that it was compiled with."""
+
+    device: Device
+    threads: int
+    #: One dict for all the programs of a graph, in which a backend keeps what they share, such as working memory.
+    shared: dict[str, Any]
+
+
+@attrs.frozen
 class PartitionCompiler:
-    """Competes with kernels for each node by priority, and compiles the runs of nodes that it wins."""
+    """Competes with kernels for each node by priority, and compiles the runs of nodes that it wins.
+
+    `compile` gives a `Program`, and is then called at each start. Or it gives a `ProgramImage`, of which `load` makes
+    the program: such a graph is kept in the cache and in compiled files, and a later start calls `load` alone.
+    """
 
     name: str
     #: Gives the reason for leaving a node to others, or None to take it.
     declines: Callable[[Node, Device], str | None]
-    compile: Callable[[Partition], Program]
+    compile: Callable[[Partition], Program | ProgramImage]
     priority: int = 10
+    load: Callable[[ProgramImage, LoadContext], Program] | None = None

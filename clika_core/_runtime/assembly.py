@@ -9,15 +9,17 @@ from typing import Any
 
 import attrs
 
+from clika_core._compiler import ordering
+from clika_core._compiler.assignment import Assigner, Assignment
+from clika_core._compiler.evaluate import failure_of
+from clika_core._compiler.flat import FlatGraph, subgraphs
+from clika_core._compiler.tracing import READ, Trace, sizes_in
+from clika_core._ir import dims
+from clika_core._ir.assumptions import Guard
+from clika_core._ir.nodes import Node, Value
 from clika_core._limits import MAX_TENSOR_BYTES
-from clika_core._nodes import Node, Value
-from clika_core._planning import ordering
-from clika_core._planning.assignment import Assigner, Assignment
-from clika_core._planning.evaluate import failure_of
-from clika_core._planning.flat import FlatGraph, subgraphs
-from clika_core._planning.tracing import READ, Trace, sizes_in
 from clika_core._plugins.kernels import Kernel
-from clika_core._plugins.partitions import Partition, PartitionCompiler
+from clika_core._plugins.partitions import LoadContext, Partition, PartitionCompiler, ProgramImage
 from clika_core._plugins.placement import Device
 from clika_core._runtime import budget, steps, tensors
 from clika_core._runtime.extents import Extents, is_hopeless, wide_operands
@@ -25,8 +27,6 @@ from clika_core._runtime.plan import Plan
 from clika_core._runtime.reports import NodePlacement, Transfer
 from clika_core._runtime.steps import Checkpoint, KernelCall, ProgramCall, Run, Step
 from clika_core._runtime.weights import WeightStore
-from clika_core._shapes import dims
-from clika_core._shapes.assumptions import Guard
 from clika_core._types import CompileOptions
 
 #: Gives the function that runs a subgraph, from the values that it captures.
@@ -42,6 +42,7 @@ class Workshop:
     weights: Mapping[Device, WeightStore]
     #: Refuses if the model's file has changed, before planning reads constants from it.
     check_file: Callable[[], None]
+    shared: dict[str, Any] = attrs.Factory(dict)
 
 
 class Assembly:
@@ -145,6 +146,9 @@ class Assembly:
         program = compiler.compile(
             Partition(nodes, inputs, outputs, device, workshop.options, workshop.weights[device])
         )
+        if isinstance(program, ProgramImage):
+            assert compiler.load is not None
+            program = compiler.load(program, LoadContext(device, workshop.options.threads or 1, workshop.shared))
         unchecked = {i: x for i, x in enumerate(inputs) if x not in self._compiled and None not in self._places[x]}
         slots = self._add(ProgramCall(program, unchecked), [self._slot(x, device) for x in inputs], len(outputs))
         self._places.update((value, {device: slot}) for value, slot in zip(outputs, slots, strict=True))

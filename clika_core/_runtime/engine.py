@@ -14,15 +14,16 @@ import attrs
 import onnx_ir as ir
 from numpy import ndarray
 
+from clika_core import _forking
+from clika_core._compiler.assignment import Assigner
+from clika_core._compiler.flat import Scope
 from clika_core._errors import invalid
-from clika_core._files.weights import check_weights_unchanged
-from clika_core._nodes import Node
-from clika_core._planning.assignment import Assigner
-from clika_core._planning.flat import Scope
+from clika_core._frontend.files.weights import check_weights_unchanged
+from clika_core._ir.nodes import Node
 from clika_core._plugins.partitions import StepTime
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
-from clika_core._runtime import budget, forking, records, tensors
+from clika_core._runtime import budget, records, tensors
 from clika_core._runtime.assembly import Workshop
 from clika_core._runtime.feeds import Interface
 from clika_core._runtime.reports import NodePlacement, PlacementReport
@@ -53,7 +54,7 @@ class Engine:
         self._plain &= all(spec.dtype != object for spec in self.interface.inputs) and not options.memory_limit
         self.local = threading.local()
         self._after_fork()
-        forking.watch(self)
+        _forking.watch(self)
         if fallbacks := sorted({node.operator for node in self.rank(ranks)}):
             warnings.warn(f"{device} lacks {', '.join(fallbacks)}: these run on the CPU", RuntimeWarning, stacklevel=4)
 
@@ -66,7 +67,7 @@ class Engine:
         twin = copy.copy(self)
         twin.stream = stream
         twin._after_fork()
-        forking.watch(twin)
+        _forking.watch(twin)
         return twin
 
     def release(self, successor: Engine | None) -> None:

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 
 from clika_core._errors import ClikaError, Status
+from clika_core._ir import dims
+from clika_core._ir.dims import Dim, Shape
+from clika_core._ir.nodes import Value
 from clika_core._limits import MAX_TENSOR_BYTES
-from clika_core._nodes import Value
-from clika_core._shapes import dims
-from clika_core._shapes.dims import Dim, Shape
 
 #: An empty tensor whose other sizes multiply to more than this is left to plain kernels.
 MAX_HOLLOW = 1 << 22

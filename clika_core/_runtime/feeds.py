@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from clika_core._errors import invalid
-from clika_core._files.specs import spec_of
+from clika_core._frontend.files.specs import spec_of
 from clika_core._plugins.placement import Device
 from clika_core._runtime import tensors
 

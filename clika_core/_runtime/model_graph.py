@@ -11,17 +11,17 @@ from typing import Any, Self
 import attrs
 import onnx_ir as ir
 
+from clika_core import _forking
+from clika_core._compiler.analysis import declare_outputs
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._files.weights import check_weights_unchanged
-from clika_core._files.writing import dump_model, restore_model
-from clika_core._model.copying import copy_model
-from clika_core._optimizer.driver import optimize
-from clika_core._optimizer.options import OptimizeOptions
-from clika_core._optimizer.report import OptimizeReport
-from clika_core._planning.analysis import declare_outputs
+from clika_core._frontend.files.weights import check_weights_unchanged
+from clika_core._frontend.files.writing import dump_model, restore_model
+from clika_core._frontend.model.copying import copy_model
+from clika_core._frontend.optimizer.driver import optimize
+from clika_core._frontend.optimizer.options import OptimizeOptions
+from clika_core._frontend.optimizer.report import OptimizeReport
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
-from clika_core._runtime import forking
 from clika_core._runtime.engine import Engine
 from clika_core._runtime.executor import Executor
 from clika_core._runtime.feeds import Interface
@@ -43,7 +43,7 @@ class _Contents:
 class ModelGraph:
     """A model on its way to a device, or serving there. Get one from `clika.load` or `OnnxModel.compile`."""
 
-    @forking.postponed()
+    @_forking.postponed()
     def __init__(self, model: ir.Model, options: CompileOptions) -> None:
         registry = installed()
         declare_outputs(model)
@@ -52,7 +52,7 @@ class ModelGraph:
     def _adopt(self, contents: _Contents | None, engine: Engine | None) -> None:
         self._contents, self._engine = contents, engine
         self._after_fork()
-        forking.watch(self)
+        _forking.watch(self)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -102,7 +102,7 @@ class ModelGraph:
         self._finalized()
         return Executor(self)
 
-    @forking.postponed()
+    @_forking.postponed()
     def optimize(self, options: OptimizeOptions | None = None) -> OptimizeReport:
         """Repeat the transforms until nothing changes. One that fails is undone and skipped."""
         options = options or OptimizeOptions()
@@ -231,7 +231,7 @@ class ModelGraph:
         return engine.interface if engine else Interface(self._held().model.graph)
 
 
-@forking.postponed()
+@_forking.postponed()
 def _build(contents: _Contents, device: Device, stream: Stream | None, ranks: dict[int, int]) -> Engine:
     try:
         return Engine(contents.model, contents.options, device, stream, ranks)

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from clika_core._nodes import Node, Value
+from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.partitions import StepTime
 from clika_core._runtime.reports import NodePlacement, Transfer
 from clika_core._runtime.steps import Checkpoint, Miss, ProgramCall, Run, Step

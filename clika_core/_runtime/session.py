@@ -10,18 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from clika_core import _forking
+from clika_core._compiler.flat import FlatGraph, nodes_in_bodies
+from clika_core._compiler.tracing import Sighting, Tracer
 from clika_core._errors import ClikaError, invalid
-from clika_core._nodes import Node, Value
-from clika_core._planning.flat import FlatGraph, nodes_in_bodies
-from clika_core._planning.tracing import Sighting, Tracer
+from clika_core._ir.dims import TooComplex
+from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.partitions import StepTime
-from clika_core._runtime import forking, tensors
+from clika_core._runtime import tensors
 from clika_core._runtime.assembly import Assembly, BodyBinder, Workshop
 from clika_core._runtime.plan import Plan, Runner
 from clika_core._runtime.steps import Misfit, Miss, Run, sight
-from clika_core._shapes.context import Context
-from clika_core._shapes.dims import TooComplex
 from clika_core._types import TensorSpec
+from clika_core.ops._context import Context
 
 # Past this many plans, or attempts in one run, the plan that assumes nothing takes over.
 MAX_PLANS = 16
@@ -49,7 +50,7 @@ class Session:
         #: By the inputs' shapes and types.
         self.routes: dict[tuple[Any, ...], Route] = {}
         self._after_fork()
-        forking.watch(self)
+        _forking.watch(self)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -121,7 +122,7 @@ class Session:
             self._plans.sort(key=lambda other: other is not plan)
         return outputs
 
-    @forking.postponed()
+    @_forking.postponed()
     def _new_plan(self, hints: Mapping[Value, Sighting]) -> Plan | None:
         """None leaves the run to the general plan."""
         if not self._workshop.assigner.compiles:
@@ -162,7 +163,7 @@ class Session:
     def _general_plan(self) -> Plan:
         with self._lock:
             if self._general is None:
-                with forking.postponed():
+                with _forking.postponed():
                     assembly = self._assemble({}, general=True)
                     if assembly.problems:
                         raise self._workshop.assigner.refusal(assembly.problems)

@@ -9,14 +9,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from clika_core._nodes import Node, Value
-from clika_core._planning.evaluate import call_kernel
-from clika_core._planning.tracing import Binding, Sighting
+from clika_core._compiler.evaluate import call_kernel
+from clika_core._compiler.tracing import Binding, Sighting
+from clika_core._ir import dims
+from clika_core._ir.assumptions import Guard
+from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.partitions import Program, StepTime
 from clika_core._runtime.extents import Extents
-from clika_core._shapes import dims
-from clika_core._shapes.assumptions import Guard
-from clika_core._shapes.contents import MAX_ELEMENTS
+from clika_core.ops._contents import MAX_ELEMENTS
 
 
 @attrs.define

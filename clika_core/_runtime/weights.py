@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clika_core._errors import ClikaError, Status
-from clika_core._files.weights import check_unchanged, drop_pages, is_file_backed
+from clika_core._frontend.files.weights import check_unchanged, drop_pages, is_file_backed
 from clika_core._plugins.kernels import WeightPacker
 from clika_core._plugins.placement import Device
 from clika_core._types import Array

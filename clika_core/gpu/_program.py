@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from clika_core._errors import ClikaError, invalid
-from clika_core._nodes import Node, Value
+from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.partitions import Partition, PartitionCompiler, StepTime
 from clika_core._plugins.placement import Device
 from clika_core.gpu._device import Accelerator

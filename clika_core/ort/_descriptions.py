@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 import onnx_ir as ir
 
-from clika_core._files.fields import MapType
-from clika_core._files.specs import spec_of
-from clika_core._model.onnx_model import OnnxModel
+from clika_core._frontend.files.fields import MapType
+from clika_core._frontend.files.specs import spec_of
+from clika_core._frontend.model.onnx_model import OnnxModel
 
 _CONTAINERS: dict[type, str] = {ir.SequenceType: "seq", ir.OptionalType: "optional"}
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from clika_core._errors import ClikaError
-from clika_core._model.onnx_model import OnnxModel
+from clika_core._frontend.model.onnx_model import OnnxModel
 from clika_core._runtime import tensors
 from clika_core._types import CompileOptions
 from clika_core.ort._binding import IOBinding

@@ -14,8 +14,8 @@ from support.models import EXHAUSTED, INVALID, linear, parse, refused, save_exte
 from support.processes import alone
 
 import clika_core as clika
-from clika_core._files.reading import read_model
-from clika_core._files.weights import to_array
+from clika_core._frontend.files.reading import read_model
+from clika_core._frontend.files.weights import to_array
 
 W = weights(16)
 RELU = "g (float[2] x) => (float[2] y) { y = Relu(x) }"

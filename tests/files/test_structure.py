@@ -4,9 +4,9 @@ import pytest
 from support.models import INVALID, parse, refused
 
 from clika_core import TensorSpec
-from clika_core._files.reading import read_model
-from clika_core._files.specs import spec_of
-from clika_core._files.validation import check_structure
+from clika_core._frontend.files.reading import read_model
+from clika_core._frontend.files.specs import spec_of
+from clika_core._frontend.files.validation import check_structure
 
 BRANCHES = """
 g (float[2] x, bool c) => (float[2] y) <float w = {1}> {

@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 from support.models import EXHAUSTED, INVALID, linear, parse, refused, run_elsewhere, saved, weights
 
 import clika_core as clika
-from clika_core._files import writing
-from clika_core._files.reading import read_model
-from clika_core._files.weights import to_array
-from clika_core._files.writing import dump_model, restore_model, save_model
+from clika_core._frontend.files import writing
+from clika_core._frontend.files.reading import read_model
+from clika_core._frontend.files.weights import to_array
+from clika_core._frontend.files.writing import dump_model, restore_model, save_model
 
 W = weights()
 X = np.ones((1, len(W)), np.float32)

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support.single_node import Call, assert_same, f32, i64, noise
 
-from clika_core._planning.normalize import RULES, normalize
+from clika_core._compiler.normalize import RULES, normalize
 from clika_core.backend import Node, Value
 
 X = noise(2, 4, 3, 5)

@@ -10,8 +10,8 @@ import pytest
 from support.fake_device import Plugin, registered
 
 import clika_core as clika
-from clika_core._planning.evaluate import evaluate_node
-from clika_core._shapes import dims
+from clika_core._compiler.evaluate import evaluate_node
+from clika_core._ir import dims
 from clika_core.backend import PartitionCompiler, StepTime
 
 

@@ -1,0 +1,1 @@
+"""Turns a graph into a plan: traces it, places its nodes, and compiles its partitions."""

@@ -1,0 +1,105 @@
+"""Decides who computes each node: a kernel or a partition compiler, on the device or on the CPU."""
+
+from __future__ import annotations
+
+import attrs
+
+from clika_core._compiler import schemas
+from clika_core._compiler.flat import FlatGraph
+from clika_core._errors import ClikaError, unsupported
+from clika_core._ir.nodes import Node
+from clika_core._plugins.kernels import Kernel
+from clika_core._plugins.partitions import PartitionCompiler
+from clika_core._plugins.placement import Device
+from clika_core._plugins.registry import Registry
+from clika_core._types import CompileOptions
+from clika_core.ops._rules import all_rules
+
+
+@attrs.frozen
+class Assignment:
+    """`reason` says why the node is not where it would be best off. Without a `worker`, it cannot run at all."""
+
+    device: Device
+    worker: Kernel | PartitionCompiler | None
+    reason: str = ""
+
+
+class Assigner:
+    """Holds what the plugins offered at finalize, so that a later plan fires no hook."""
+
+    def __init__(self, registry: Registry, device: Device, options: CompileOptions) -> None:
+        self.device = device
+        self.host = registry.devices("cpu")[0]
+        self._fallback = options.cpu_fallback and device != self.host
+        places = dict.fromkeys((device, self.host))
+        self._kernels = {place: registry.kernels(place.backend) for place in places}
+        self._compilers = {
+            place: registry.compilers(place.backend) if options.jit or place != self.host else [] for place in places
+        }
+        self._is_limited = options.memory_limit is not None
+        self._bodies: dict[tuple[object, ...], FlatGraph | None] = {}
+
+    @property
+    def compiles(self) -> bool:
+        """Whether anyone has a use for shapes."""
+        return any(self._compilers.values()) or self.device != self.host or self._is_limited
+
+    def assign(self, node: Node) -> Assignment:
+        first = self._on(self.device, node)
+        if first.worker is not None or not self._fallback:
+            return first
+        second = self._on(self.host, node)
+        return second if second.worker is None else attrs.evolve(second, reason=first.reason)
+
+    def expansion(self, origin: Node, node: Node, *, to_stay_on_device: bool = True) -> FlatGraph | None:
+        """The function body of a node that the device, or else the CPU too, cannot compute as it is."""
+        places = (self.device,) if to_stay_on_device else (self.device, self.host)
+        if not schemas.has_function_body(node) or any(self._on(place, node).worker for place in places):
+            return None
+        key = (origin, *(value and (value.dtype, value.shape) for value in node.inputs))
+        if key not in self._bodies:
+            self._bodies[key] = schemas.function_body(node)
+        return self._bodies[key]
+
+    def never_runs(self, node: Node) -> str | None:
+        """Why nobody would take the node whatever its inputs turn out to be, if that is so."""
+        return self._refusal_by_all(node, (self.device, self.host) if self._fallback else (self.device,))
+
+    def always_falls_back(self, node: Node) -> bool:
+        return self._fallback and self._refusal_by_all(node, (self.device,)) is not None
+
+    def _refusal_by_all(self, node: Node, places: tuple[Device, ...]) -> str | None:
+        kernels = [kernel for place in places for kernel in self._kernels[place].get(node.operator, ())]
+        reasons = [kernel.refusal(node) for kernel in kernels]
+        may_compile = node.operator in all_rules() and self.device != self.host and self._compilers[self.device]
+        if None in reasons or may_compile or (not kernels and schemas.has_function_body(node)):
+            return None
+        return reasons[-1] if reasons else "no kernel"
+
+    def refusal(self, problems: list[tuple[Node, str]]) -> ClikaError:
+        """One error for all the nodes that nobody takes."""
+        groups: dict[tuple[str, str], list[Node]] = {}
+        for node, reason in problems:
+            groups.setdefault((node.operator, reason), []).append(node)
+        listed = "; ".join(
+            f"{operator} ({reason}, at node {nodes[0].name!r}{f' and {len(nodes) - 1} more' if nodes[1:] else ''})"
+            for (operator, reason), nodes in sorted(groups.items())
+        )
+        alone = self.device != self.host and not self._fallback
+        return unsupported(f"unsupported on {self.device}{' with cpu_fallback off' if alone else ''}: {listed}")
+
+    def _on(self, device: Device, node: Node) -> Assignment:
+        workers: list[Kernel | PartitionCompiler] = [*self._kernels[device].get(node.operator, ())]
+        reasons: list[str] = []
+        for worker in sorted(workers + self._compilers[device], key=lambda worker: -worker.priority):
+            if isinstance(worker, Kernel):
+                reason = worker.refusal(node)
+            elif node.resolved is None:
+                reason = "no kernel" if not workers else "its shapes are not known before the run"
+            else:
+                reason = worker.declines(node, device)
+            if reason is None:
+                return Assignment(device, worker, reasons[0] if reasons else "")
+            reasons.append(reason)
+        return Assignment(device, None, reasons[-1] if reasons else "no kernel")

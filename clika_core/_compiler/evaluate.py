@@ -1,0 +1,62 @@
+"""Runs one node on the CPU's kernels, for folding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from clika_core._compiler.flat import Scope, subgraphs
+from clika_core._errors import ClikaError, Status, invalid, unsupported
+from clika_core._ir.nodes import Node, Value
+from clika_core._plugins.registry import installed
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+
+def evaluate(node: ir.Node, inputs: Sequence[Any], *, opset_imports: Mapping[str, int] | None = None) -> list[Any]:
+    """The outputs of an onnx_ir node for these inputs, at the opset of its graph. They may be views of the inputs."""
+    scope = Scope(opset_imports or (node.graph.opset_imports if node.graph is not None else {}))
+    values: dict[Value | None, Any] = {}
+    for source, given in zip(node.inputs, inputs, strict=False):
+        if source is not None:
+            value = Value.of(given) if isinstance(given, np.ndarray) else Value("")
+            scope.values[source], values[value] = value, given
+    scope.add(node)
+    for part in scope.graph.nodes:
+        arguments = [values.get(value, value and value.constant) for value in part.inputs]
+        values.update(zip(part.outputs, evaluate_node(part, arguments), strict=False))
+    outputs = (scope.values.get(output) for output in node.outputs)
+    return [value and values.get(value, value.constant) for value in outputs]
+
+
+def evaluate_node(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+    for kernel in installed().kernels("cpu").get(node.operator, ()):
+        if not kernel.packed and not subgraphs(node) and kernel.refusal(node) is None:
+            return call_kernel(node, lambda: kernel.bind(node.attributes, len(node.outputs))(*inputs))  # noqa: B023
+    raise unsupported(f"{node} cannot be evaluated on its own")
+
+
+def call_kernel(node: Node, call: Callable[[], Any]) -> list[Any]:
+    """The kernel's outputs as a list, or its failure as a ClikaError that names the node."""
+    try:
+        with np.errstate(all="ignore"):
+            results = call()
+    except Exception as error:
+        raise failure_of(node, error) from error
+    results = results if isinstance(results, tuple) else (results,)
+    if any(value is not None for value in node.outputs[len(results) :]):
+        raise invalid(f"{node} has {len(node.outputs)} outputs, but the operator gives {len(results)}")
+    return [np.asarray(out) if isinstance(out, np.generic) else out for out in results[: len(node.outputs)]]
+
+
+def failure_of(node: Node, error: Exception) -> ClikaError:
+    if isinstance(error, ClikaError):
+        return ClikaError(error.code, f"{node}: {error.message}")
+    if isinstance(error, MemoryError):
+        return ClikaError(Status.RESOURCE_EXHAUSTED, f"{node}: out of memory: {error}")
+    from_input = isinstance(error, ValueError | LookupError | TypeError | ArithmeticError | AttributeError)
+    code = Status.INVALID_ARGUMENT if from_input else Status.INTERNAL
+    return ClikaError(code, f"{node}: {type(error).__name__}: {error}")

@@ -1,0 +1,107 @@
+"""Turns an onnx_ir graph into plain nodes in their newest form. Every plan of a graph starts from this."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import onnx_ir as ir
+
+from clika_core._compiler.normalize import normalize
+from clika_core._errors import invalid
+from clika_core._frontend.files.specs import spec_of
+from clika_core._frontend.files.weights import to_array
+from clika_core._ir.nodes import Node, Value
+from clika_core._types import TensorSpec
+
+
+@attrs.define(eq=False)
+class FlatGraph:
+    """A sorted graph. In a subgraph, the last inputs stand for the outer values in `captures`."""
+
+    inputs: list[Value] = attrs.Factory(list)
+    outputs: list[Value] = attrs.Factory(list)
+    nodes: list[Node] = attrs.Factory(list)
+    captures: list[Value] = attrs.Factory(list)
+    output_specs: list[TensorSpec] = attrs.Factory(list)
+
+
+class Scope:
+    """Converts the values and nodes of one graph."""
+
+    def __init__(self, opsets: Mapping[str, int], outer: Scope | None = None) -> None:
+        self.values: dict[ir.Value, Value] = {}
+        self.graph = FlatGraph()
+        self._opsets, self._outer = opsets, outer
+
+    def convert(self, graph: ir.Graph, overridden: Collection[str] = ()) -> FlatGraph:
+        """An input that has an initializer is a constant, unless it is `overridden`."""
+        for source in graph.inputs:
+            if source.const_value is None or source.name in overridden or self._outer:
+                self.graph.inputs.append(self.define(source))
+        for source in graph.initializers.values():
+            if source not in self.values and source.const_value is not None:
+                self.values[source] = Value.of(to_array(source.const_value), source.name or "")
+        for index, node in enumerate(graph):
+            self.add(node, index)
+        self.graph.outputs = [self.find(output) for output in graph.outputs]
+        self.graph.output_specs = [spec_of(output) for output in graph.outputs]
+        return self.graph
+
+    def define(self, source: ir.Value) -> Value:
+        self.values[source] = Value(source.name or "")
+        return self.values[source]
+
+    def find(self, source: ir.Value) -> Value:
+        if source not in self.values:
+            if self._outer is None:
+                raise invalid(f"value {source.name!r} is used before anything defines it")
+            outer = self._outer.find(source)
+            if outer.constant is not None:
+                self.values[source] = outer
+            else:
+                self.graph.captures.append(outer)
+                self.graph.inputs.append(self.define(source))
+        return self.values[source]
+
+    def add(self, source: ir.Node, index: int = -1, attributes: Iterable[ir.Attr] | None = None) -> None:
+        plain = {a.name: self._plain(a) for a in (source.attributes.values() if attributes is None else attributes)}
+        if source.op_type == "Constant" and not source.domain and plain.keys() == {"value"}:
+            self.values[source.outputs[0]] = Value.of(plain["value"], source.outputs[0].name or "")
+            return
+        inputs = [None if value is None else self.find(value) for value in source.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        outputs = [None if value.name == "" and not value.uses() else self.define(value) for value in source.outputs]
+        whole = Node(source.op_type, inputs, outputs, plain, source.domain, source.name or "")
+        for node in normalize(whole, self._opsets.get(source.domain, 1)):
+            node.name, node.index = source.name or "", index
+            node.captures = [value for body in subgraphs(node).values() for value in body.captures]
+            self.graph.nodes.append(node)
+
+    def _plain(self, attribute: ir.Attr) -> Any:
+        def convert(value: Any) -> Any:
+            if isinstance(value, int | float | str):
+                return value
+            if isinstance(value, ir.Graph):
+                return Scope(self._opsets, self).convert(value)
+            if isinstance(value, bytes):
+                return value.decode(errors="surrogateescape")
+            return value if isinstance(value, ir.TypeAndShape) else to_array(value)
+
+        if attribute.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS):
+            return tuple(attribute.value)
+        value = attribute.value
+        return tuple(map(convert, value)) if isinstance(value, list | tuple) else convert(value)
+
+
+def subgraphs(node: Node) -> dict[str, FlatGraph]:
+    return {name: value for name, value in node.attributes.items() if isinstance(value, FlatGraph)}
+
+
+def nodes_in_bodies(graph: FlatGraph) -> Iterator[Node]:
+    """The nodes of its subgraphs, at any depth."""
+    for body in (body for node in graph.nodes for body in subgraphs(node).values()):
+        yield from body.nodes
+        yield from nodes_in_bodies(body)

@@ -1,0 +1,180 @@
+"""Lowers a partition's nodes to fused kernels."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from clika_core._compiler.lowering import fusion
+from clika_core._compiler.lowering.inlining import Inlining, axis_of, shape_of
+from clika_core._frontend.files.weights import check_unchanged
+from clika_core._ir import dims
+from clika_core._ir.dims import Dim, Shape
+from clika_core._ir.loops.builder import Builder
+from clika_core._ir.loops.kernels import LoopKernel
+from clika_core._ir.loops.tensor import Tensor, equal, is_half, where
+from clika_core._ir.loops.views import Buffer, View
+from clika_core._ir.nodes import Node, Value
+from clika_core._plugins.kernels import Kernel
+from clika_core._plugins.partitions import Partition
+from clika_core._types import Array
+from clika_core.ops import _lowerings
+
+
+@attrs.frozen
+class Lowered:
+    """Kernels in execution order. The buffers of the inputs and outputs are dense and row-major."""
+
+    kernels: Sequence[LoopKernel]
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+
+
+class Lowerer:
+    """The operators that a backend can compile: the shared ones on its `dtypes`, and any `extra` of its own."""
+
+    def __init__(self, dtypes: Collection[np.dtype], extra: Iterable[Kernel] = ()) -> None:
+        self._dtypes, self._extra = set(dtypes), extra
+
+    @functools.cached_property
+    def _table(self) -> dict[str, Kernel]:
+        return {entry.operator: entry for entry in (*_lowerings.all_lowerings(), *self._extra)}
+
+    def declines(self, node: Node) -> str | None:
+        entry = self._table.get(node.operator)
+        if entry is None or node.resolved is None:
+            return "no generated kernel"
+        if not entry.factory and len(node.inputs) > _most_inputs(entry.function):
+            return "it has too many inputs"
+        for value in (*node.inputs, *node.outputs):
+            if value is not None and value.dtype not in self._dtypes:
+                return f"no generated kernel for {value.dtype}"
+        return entry.refusal(attrs.evolve(node, attributes=node.resolved))
+
+    def lower(self, partition: Partition, matrix_type: np.dtype | None = None) -> Lowered:
+        """With a `matrix_type`, float32 activations are cast to it before they meet constant weights."""
+        return _Lowering(partition, self._table, Builder(matrix_type)).run()
+
+
+class _Lowering:
+    def __init__(self, partition: Partition, table: Mapping[str, Kernel], builder: Builder) -> None:
+        self._partition, self._table = partition, table
+        self._builder = builder
+        self._inlining = Inlining(partition, lambda node: table[node.operator].family)
+        self._tensors: dict[Value, Tensor] = {}
+        self._outputs = builder.outputs = {value: _new_view(value) for value in partition.outputs}
+        self._joined: dict[Node, View] = {}
+
+    def run(self) -> Lowered:
+        inputs = [_new_view(value) for value in self._partition.inputs]
+        for value, view in zip(self._partition.inputs, inputs, strict=True):
+            self._tensors[value] = self._builder.read(view, shape_of(value))
+        for node in self._partition.nodes:
+            self._builder.node = node
+            for result, x in zip(node.outputs, self._lower(node), strict=False):
+                if result is not None:
+                    self._tensors[result] = self._settle(result, self._owing(x.cast(result.dtype), node, result))
+        outputs = [view.buffer for view in self._outputs.values()]
+        return Lowered(fusion.fuse(self._builder.kernels, set(outputs)), [view.buffer for view in inputs], outputs)
+
+    def _owing(self, x: Tensor, node: Node, value: Value) -> Tensor:
+        """The result, marked as waiting for the node's work unless a kernel has already done it all."""
+        x, kernels = x.broadcast(shape_of(value)), self._builder.kernels
+        is_done = x.expr.view is not None and kernels and node in kernels[-1].nodes
+        return x if is_done else attrs.evolve(x, nodes=(*x.nodes, node))
+
+    def _lower(self, node: Node) -> Sequence[Tensor]:
+        b, entry = self._builder, self._table[node.operator]
+        if all(value is None or 0 in shape_of(value) for value in node.outputs):
+            return [b.number(0) for _ in node.outputs]
+        inputs = [None if value is None else self._tensor(value) for value in node.inputs]
+        if node in self._inlining.concatenations:
+            return [self._concatenate(node, [x for x in inputs if x is not None])]
+        if entry.family != "view":
+            inputs = [x.cast(np.float32) if x is not None and is_half(x.dtype) else x for x in inputs]
+        assert node.resolved is not None
+        results = entry.bind(node.resolved, len(node.outputs))(b, *inputs)
+        return [results] if isinstance(results, Tensor) else results
+
+    def _tensor(self, value: Value) -> Tensor:
+        if value not in self._tensors:
+            self._tensors[value] = self._content(value) if value.constant is None else self._constant(value.constant)
+        return self._tensors[value]
+
+    def _constant(self, array: Array) -> Tensor:
+        check_unchanged(array)  # A backend may lower a partition again, long after the graph was finalized.
+        return self._builder.constant(array)
+
+    def _content(self, value: Value) -> Tensor:
+        assert value.content is not None
+        b, elements = self._builder, list(value.content.flat)
+        x = b.number(elements[0]).broadcast([len(elements)])
+        for position, element in enumerate(elements[1:], 1):
+            x = where(equal(b.positions(x.shape, 0), position), b.number(element), x)
+        return x.reshape(shape_of(value)).cast(value.dtype)
+
+    def _settle(self, value: Value, x: Tensor) -> Tensor:
+        """Store the value if it is an output, is used in several places, or has grown too large."""
+        b = self._builder
+        if value in self._outputs:
+            stored = x if self._is_row_major(x) else b.store(x)
+            if stored.expr.view != self._outputs[value]:
+                b.write([self._outputs[value]], [stored])
+            kept = b.read(self._outputs[value], x.shape) if stored is x and not x.expr.view else stored
+            return attrs.evolve(kept, quantized=x.quantized)
+        if value not in self._inlining.shared or x.expr.op in ("const", "index"):
+            return b.shallow(x)
+        if x.quantized is not None:  # Its integers take a quarter of the memory, and some users want just those.
+            return attrs.evolve(x.quantized, integers=b.store(x.quantized.integers)).real().cast(x.dtype)
+        # Any other view is either in its place already, or another value's memory.
+        is_fresh = x.expr.view is None or b.node in self._inlining.accumulating
+        if is_fresh and (place := self._place_in_concatenation(value, x)):
+            b.write([place], [x])
+            return b.read(place, x.shape)
+        return b.store(x)
+
+    def _is_row_major(self, x: Tensor) -> bool:
+        order = [axis for axis in self._builder.natural_order(x) if x.shape[axis] != 1]
+        return not order or order[-1] == max(order) or (x.expr.view is None and not x.reduced)
+
+    def _place_in_concatenation(self, value: Value, x: Tensor) -> View | None:
+        if value not in self._inlining.parts:
+            return None
+        node, start = self._inlining.parts[value]
+        return self._part(node, self._builder.natural_order(x), start, x.shape)
+
+    def _part(self, node: Node, order: Sequence[int], start: Dim, shape: Shape) -> View:
+        """Where a part of a Concat lies. The first one to ask chooses the layout."""
+        whole, axis = node.outputs[0], axis_of(node)
+        assert whole is not None and whole.dtype is not None
+        if node not in self._joined:
+            self._joined[node] = self._outputs.get(whole) or View.new(whole.dtype, shape_of(whole), order)
+        return self._joined[node].through(self._joined[node].strides.cut(axis, start, shape[axis]))
+
+    def _concatenate(self, node: Node, parts: Sequence[Tensor]) -> Tensor:
+        b, axis = self._builder, axis_of(node)
+        order = b.natural_order(max(parts, key=lambda x: dims.nominal(dims.product(x.shape))))
+        start: Dim = 0
+        for x in parts:
+            place = self._part(node, order, start, x.shape)
+            if x.expr.view != place and 0 not in x.shape:
+                b.write([place], [attrs.evolve(x, nodes=(*x.nodes, node))])
+            start = start + x.shape[axis]
+        return b.read(self._joined[node], b.shape)
+
+
+@functools.cache
+def _most_inputs(lowering: Callable[..., object]) -> float:
+    """No schema holds a node of another domain to its number of inputs."""
+    signature = inspect.getfullargspec(lowering)
+    return math.inf if signature.varargs else len(signature.args) - 1
+
+
+def _new_view(value: Value) -> View:
+    assert value.dtype is not None
+    return View.new(value.dtype, shape_of(value))

@@ -1,0 +1,283 @@
+"""Walks a graph once, and gives every value the facts that hold before a run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from clika_core._compiler import folding, schemas, signatures
+from clika_core._compiler.evaluate import evaluate_node
+from clika_core._compiler.flat import FlatGraph, subgraphs
+from clika_core._errors import ClikaError, invalid
+from clika_core._ir import dims
+from clika_core._ir.assumptions import ShapeError, Undecided
+from clika_core._ir.dims import Dim, Sym
+from clika_core._ir.nodes import Node, Value
+from clika_core._limits import MAX_NESTING, MAX_RANK
+from clika_core._types import TensorSpec
+from clika_core.ops import _contents as contents
+from clika_core.ops._context import Context, Fact
+from clika_core.ops._rules import all_rules
+
+#: The operator, in the domain "clika", that makes symbols of a tensor's elements.
+READ = "Read"
+
+
+@attrs.frozen
+class Sighting:
+    """What a value was in some run. Only small integer tensors keep their elements."""
+
+    dtype: np.dtype | None = None
+    shape: tuple[int, ...] | None = None
+    elements: tuple[int, ...] | None = None
+
+
+@attrs.frozen(eq=False)
+class Binding:
+    """A value that a run looks at, to check its type and rank and to give symbols their values."""
+
+    value: Value
+    #: The value of the flat graph, under which a sighting is kept.
+    origin: Value
+    sizes: tuple[str, ...] = ()
+    elements: tuple[str, ...] | None = None
+
+
+@attrs.define
+class Trace:
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[Node]
+    #: What a run looks at: its inputs (under None), then the results of these nodes. The order numbers the stages.
+    stages: dict[Node | None, list[Binding]]
+    context: Context
+    values: dict[Value, Value]
+    #: The indices of the graph's nodes that were replaced by a function body.
+    expanded: set[int]
+
+
+class Tracer:
+    """`expand` gives the body to trace in place of a node, if there is one. With `types_only`, no shape is known."""
+
+    def __init__(
+        self,
+        context: Context,
+        hints: Mapping[Value, Sighting],
+        expand: Callable[[Node, Node], FlatGraph | None] = lambda origin, node: None,
+        *,
+        types_only: bool = False,
+    ) -> None:
+        self._context, self._hints, self._expand, self._types_only = context, hints, expand, types_only
+
+    def trace(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> Trace:
+        self._context.read = self._read
+        try:
+            return self._trace(graph, specs)
+        finally:
+            del self._context.read  # The cycle would keep the weights of a closed graph until a full collection.
+
+    def _trace(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> Trace:
+        for _ in range(3):
+            self._context.begin_pass()
+            self._nodes: list[Node] = []
+            self._stages: dict[Node | None, list[Binding]] = {None: []}
+            self._origins: dict[Value, Value] = {}
+            self._expanded: set[int] = set()
+            inputs = self._inputs(graph, specs)
+            known = len(self._context.replacements)
+            values = self._walk(graph, inputs, None, 0)
+            if len(self._context.replacements) == known:
+                break
+        for value in self._origins:
+            self._simplify(value)
+        outputs = [values.get(output, output) for output in graph.outputs]
+        return Trace(inputs, outputs, self._nodes, self._stages, self._context, values, self._expanded)
+
+    def _inputs(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> list[Value]:
+        inputs, named = [], dict[str, Dim]()
+        for origin, spec in zip(graph.inputs, specs, strict=True):
+            inputs.append(value := self._new(origin))
+            if spec is None or spec.kind == "tensor":
+                self._bind(value, _claim_of(spec), None)
+            for name, dim in zip(spec.dim_names if spec else (), value.shape or (), strict=False):
+                if name and isinstance(dim, Sym):
+                    self._context.try_equal(dim, named.setdefault(name, dim))
+        return inputs
+
+    def _walk(
+        self, graph: FlatGraph, inputs: Sequence[Value | None], parent: Node | None, depth: int
+    ) -> dict[Value, Value]:
+        # An omitted input of a function body maps to None, and so does None itself.
+        values: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=False))
+        for origin in graph.nodes:
+            source = parent or origin
+            node = Node(
+                origin.op_type,
+                inputs=[value and values.get(value, value) for value in origin.inputs],
+                outputs=[value and self._new(value) for value in origin.outputs],
+                attributes=origin.attributes,
+                domain=origin.domain,
+                captures=[values[value] for value in origin.captures],
+                name=source.name,
+                index=source.index,
+                rank=source.rank,
+            )
+            values.update(zip(origin.outputs, self._visit(origin, node, depth), strict=False))
+        return values
+
+    def _visit(self, origin: Node, node: Node, depth: int) -> Sequence[Value | None]:
+        """Record the node, or what stands for it, and return the values that its users should read."""
+        for value in node.inputs:
+            if value is not None:
+                self._simplify(value)
+        if depth and node.operator == "Identity" and len(node.inputs) == 1:  # No transform has cleaned up this body.
+            return node.inputs
+        if branch := self._chosen_branch(origin, node):
+            return self._inline(*branch, node, depth)
+        inferred = self._infer(node)
+        if self._fold(node, inferred):
+            return node.outputs
+        if depth < MAX_NESTING and (body := self._expand(origin, node)):
+            self._expanded.add(node.index)
+            return self._inline(body, node.inputs, node, depth)
+        self._nodes.append(node)
+        if not inferred:
+            for value, claim in zip(node.outputs, self._claims(node), strict=True):
+                if value is not None:
+                    self._bind(value, claim, node)
+        return node.outputs
+
+    def _claims(self, node: Node) -> list[schemas.Claim]:
+        """An If is expected to give the type and rank that its branches declare, which only a run can confirm."""
+        branches = [body.output_specs for body in subgraphs(node).values()]
+        if node.operator != "If" or self._context.sound or any(len(specs) != len(node.outputs) for specs in branches):
+            return schemas.claims(node)
+        kinds = (
+            {(s.kind, s.dtype, s.dims and (None,) * len(s.dims)) for s in specs}
+            for specs in zip(*branches, strict=True)
+        )
+        agreed = (kind.pop() if len(kind) == 1 else ("", None, None) for kind in kinds)
+        return [(dtype, sizes) if kind == "tensor" else (None, None) for kind, dtype, sizes in agreed]
+
+    def _inline(self, body: FlatGraph, inputs: Sequence[Value | None], node: Node, depth: int) -> list[Value | None]:
+        values = self._walk(body, inputs, node, depth + 1)
+        if any(value is not None for value in node.outputs[len(body.outputs) :]):
+            raise invalid(f"{node} has {len(node.outputs)} outputs, but its body gives {len(body.outputs)}")
+        return [values.get(output, output) for output in body.outputs]
+
+    def _chosen_branch(self, origin: Node, node: Node) -> tuple[FlatGraph, list[Value | None]] | None:
+        condition = node.input(0) if node.operator == "If" else None
+        if condition is None or condition.constant is None or condition.constant.size != 1:
+            return None
+        branch = node.attributes["then_branch" if condition.constant.item() else "else_branch"]
+        outer = dict(zip(origin.captures, node.captures, strict=True))
+        return (
+            (branch, [outer[value] for value in branch.captures])
+            if len(branch.inputs) == len(branch.captures)
+            else None
+        )
+
+    def _infer(self, node: Node) -> bool:
+        """Apply the operator's shape rule, if it has one and the inputs are known."""
+        rule = all_rules().get(node.operator)
+        if rule is None or self._types_only or rule.refusal(node) or not signatures.fits(node):
+            return False
+        facts: list[Fact | None] = []
+        for value in node.inputs:
+            if value is not None and (value.dtype is None or value.shape is None):
+                self._context.wants_hints |= self._origins.get(value) not in self._hints
+                return False
+            facts.append(value and Fact(value.dtype, value.shape, value))  # type: ignore[arg-type]
+        try:
+            inferred = rule.bind(node.attributes, len(node.outputs))(self._context, *facts)
+        except (Undecided, dims.TooComplex):
+            return False
+        except (ShapeError, TypeError, AttributeError) as error:  # The last two: a required input is missing.
+            raise invalid(f"{node}: {error}") from error
+        if any(value is not None for value in node.outputs[len(inferred.outputs) :]):
+            return False
+        if not all(dims.is_simple(dim) for _, shape in inferred.outputs for dim in shape):
+            return False  # A plain kernel computes it, and its sizes become fresh symbols.
+        node.resolved = inferred.resolved
+        for value, (dtype, shape) in zip(node.outputs, inferred.outputs, strict=False):
+            if len(shape) > MAX_RANK:
+                raise invalid(f"{node}: a result of rank {len(shape)} is past the limit of {MAX_RANK}")
+            if value is not None:
+                value.dtype, value.shape = dtype, tuple(map(self._context.resolve, shape))
+        return True
+
+    def _fold(self, node: Node, inferred: bool) -> bool:
+        """Give the outputs their constant or symbolic elements, if those are known before a run."""
+        try:
+            arrays = folding.of_shapes(node) or folding.of_constants(node)
+            if arrays is None and inferred:
+                arrays = contents.derive(self._context, node, evaluate_node)
+        except ClikaError:  # The run reports it, if the node is reached.
+            return False
+        except dims.TooComplex:
+            return False
+        for value, array in zip(node.outputs, arrays or (), strict=False):
+            if value is not None:
+                folding.assign(value, array, node)
+        return arrays is not None
+
+    def _new(self, origin: Value) -> Value:
+        value = Value(origin.name)
+        self._origins[value] = origin
+        return value
+
+    def _simplify(self, value: Value) -> None:
+        if self._context.replacements and value.shape and value.constant is None:
+            value.shape = tuple(map(self._context.resolve, value.shape))
+
+    def _bind(self, value: Value, claim: schemas.Claim, after: Node | None) -> None:
+        """Give a value of which the plan cannot be sure one symbol for each axis."""
+        dtype, sizes = claim
+        if self._types_only:
+            value.dtype = dtype
+            return
+        origin, c = self._origins[value], self._context
+        bindings = self._stages.setdefault(after, [])
+        stage = len(self._stages) - 1
+        if seen := self._hints.get(origin):
+            dtype = seen.dtype
+            if seen.shape is None or sizes is None or len(sizes) != len(seen.shape):
+                sizes = None if seen.shape is None else (None,) * len(seen.shape)
+        value.dtype, symbols = dtype, []
+        if dtype is not None and sizes is not None and len(sizes) <= MAX_RANK:
+            hints = seen.shape if seen and seen.shape else (None,) * len(sizes)
+            symbols = [c.symbol((origin, axis), stage, hint) for axis, hint in enumerate(hints)]
+            value.shape = tuple(
+                size if size is not None and (c.sound or c.try_equal(symbol, size)) else symbol
+                for symbol, size in zip(symbols, sizes, strict=True)
+            )
+        bindings.append(Binding(value, origin, tuple(symbol.text for symbol in symbols)))
+
+    def _read(self, value: Value) -> None:
+        c, origin = self._context, self._origins[value]
+        assert value.shape is not None
+        shape = [c.fix(dim) for dim in value.shape]
+        count = math.prod(shape)
+        if count > contents.MAX_ELEMENTS:
+            raise Undecided
+        seen = self._hints.get(origin, Sighting()).elements
+        hints = seen if seen is not None and len(seen) == count else (None,) * count
+        symbols = [c.symbol((origin, "element", i), len(self._stages), h, signed=True) for i, h in enumerate(hints)]
+        self._nodes.append(reader := Node(READ, [value], [], domain="clika", name=value.name))
+        self._stages[reader] = [Binding(value, origin, elements=tuple(symbol.text for symbol in symbols))]
+        value.content = contents.as_content(symbols, shape)
+
+
+def _claim_of(spec: TensorSpec | None) -> schemas.Claim:
+    if spec is None:
+        return None, None
+    return spec.dtype, None if spec.dims is None else tuple(None if size < 0 else size for size in spec.dims)
+
+
+def sizes_in(value: Value) -> list[Dim]:
+    """The dimensions that describe a value."""
+    return [*(value.shape or ()), *(() if value.content is None else value.content.flat)]

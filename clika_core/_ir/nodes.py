@@ -1,0 +1,67 @@
+"""Nodes and values as backends see them: one form of each operator, plain attributes, symbolic shapes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from clika_core._ir.dims import Shape
+from clika_core._types import Array
+
+
+@attrs.define(eq=False, repr=False)
+class Value:
+    """What is known about a value before a run; None stands for unknown, or for not being a tensor."""
+
+    name: str
+    dtype: np.dtype | None = None
+    shape: Shape | None = None
+    constant: Array | None = None
+    # The elements, as dimensions in an object array, of a small tensor that is computed from shapes.
+    content: Array | None = None
+
+    @classmethod
+    def of(cls, array: Any, name: str = "") -> Value:
+        """A constant."""
+        array = np.asarray(array)
+        return cls(name, array.dtype, array.shape, array)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{'[...]' if self.shape is None else list(self.shape)}"
+
+
+@attrs.define(eq=False, repr=False)
+class Node:
+    """One operator in its newest form. An omitted input or output is None.
+
+    Attributes are ints, floats, strings, arrays, tuples of those, or subgraphs.
+    """
+
+    op_type: str
+    inputs: list[Value | None]
+    outputs: list[Value | None]
+    attributes: dict[str, Any] = attrs.Factory(dict)
+    domain: str = ""
+    name: str = ""
+    # The position in the model's graph of the node that this one comes from.
+    index: int = -1
+    # Of the nodes that are ready, the highest rank runs first.
+    rank: int = 0
+    # The outer values that its subgraphs read.
+    captures: list[Value] = attrs.Factory(list)
+    # What shape inference worked out and a compiler needs again, such as resolved pads or slice bounds.
+    resolved: dict[str, Any] | None = None
+
+    def input(self, index: int) -> Value | None:
+        """An optional input."""
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    @property
+    def operator(self) -> str:
+        """The operator's name, with its domain unless that is ONNX's own."""
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    def __repr__(self) -> str:
+        return f"{self.operator} node {self.name!r}"

@@ -1,1 +1,0 @@
-"""From an ONNX graph to a plan: normalise, infer, place, partition, order."""

@@ -1,1 +1,0 @@
-"""Symbolic dimensions, and the rules that carry them through operators."""

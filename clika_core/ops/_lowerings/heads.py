@@ -1,0 +1,87 @@
+"""The steps that attention operators share, on tensors laid out as [batch, heads, tokens, depth]."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from clika_core._ir.dims import Dim
+from clika_core._ir.loops.products import product
+from clika_core._ir.loops.tensor import Tensor, equal, tanh, where
+from clika_core.ops._lowerings.reductions import softmax
+
+
+class Attended(NamedTuple):
+    """The result, then the scores at each stage. A stage that nobody stores costs nothing."""
+
+    y: Tensor
+    products: Tensor
+    capped: Tensor
+    masked: Tensor
+    weights: Tensor
+
+
+def split(x: Tensor, count: int) -> Tensor:
+    return x if x.rank == 4 else x.reshape((*x.shape[:2], count, x.shape[2] // count)).transpose((0, 2, 1, 3))
+
+
+def merged(x: Tensor) -> Tensor:
+    batch, count, tokens, depth = x.shape
+    return x.transpose((0, 2, 1, 3)).reshape((batch, tokens, count * depth))
+
+
+def after_past(past: Tensor | None, new: Tensor, output: int) -> Tensor:
+    """The past and the new tokens together, in the place of the node's output at that position."""
+    return new if past is None else new.builder.concatenate([past, new], new.rank - 2, output)
+
+
+def window(first_query: Tensor, queries: Dim, keys: Dim, left: int, right: int) -> Tensor:
+    """Which keys are at most `left` before and `right` after a query; -1 is no limit."""
+    b = first_query.builder
+    key, query = b.positions([keys], 0), b.positions((queries, 1), 0) + first_query
+    limits = [*([key >= query - left] if left >= 0 else []), *([key <= query + right] if right >= 0 else [])]
+    return limits[0] & limits[1] if len(limits) == 2 else limits[0] if limits else b.number(True, bool)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None,
+    softcap: float = 0.0,
+    bias: Tensor | None,
+    visible: Tensor,
+    sees_a_key: bool,
+) -> Attended:
+    """A query with all its keys hidden gives zeros. `sees_a_key` promises that `visible` leaves each query one."""
+    b = q.builder
+    bias = bias and b.store(bias)
+    blind = b.number(False, bool)
+    if bias is not None or not sees_a_key:
+        # Telling those queries by the mask, not by the NaN in their softmax, lets NaN in the data through.
+        added = where(visible, bias or b.number(0, q.dtype), -np.inf)
+        added = added.broadcast((*(1, 1, 1, 1, *added.shape)[-4:-1], k.shape[2]))
+        blind = b.store(equal(added.reduce("max", [3]), -np.inf))
+    k, v = (b.store(x).repeat((1, q.shape[1] // x.shape[1], 1, 1), each=True) for x in (k, v))
+    if scale is None:
+        assert isinstance(q.shape[3], int)
+        scale = q.shape[3] ** -0.5
+    products = product(q, k.transpose((0, 1, 3, 2))) * scale
+    capped = tanh(products / softcap) * softcap if softcap > 0 else products
+    masked = where(visible, capped if bias is None else capped + bias, -np.inf)
+    weights = b.store(softmax(b, masked, axes=[3]))
+    return Attended(where(blind, 0, product(weights, v)), products, capped, masked, where(blind, 0, weights))
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+    """Turns pairs of each head's leading elements. `cos` and `sin` broadcast to [batch, tokens, pairs]."""
+    b, pairs, x = x.builder, cos.shape[-1], x.builder.store(x)
+    partner = 4 if interleaved else 3
+    paired = x.cut(3, 0, 2 * pairs).reshape((*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))))
+    batch, tokens = (1, 1, *cos.shape)[-3:-1]
+    spread = (batch, 1, tokens, *((pairs, 1) if interleaved else (1, pairs)))
+    cos, sin = (b.store(table).cast(x.dtype).reshape(spread) for table in (cos, sin))
+    signed = where(equal(b.positions(paired.shape, partner), 0), -sin, sin)
+    turned = (paired * cos + paired.cut(partner, 1, 2, -1) * signed).reshape((*x.shape[:3], 2 * pairs))
+    rest = x.shape[3] - 2 * pairs
+    return turned if rest == 0 else b.concatenate([turned, x.cut(3, 2 * pairs, rest)], 3)
