@@ -34,6 +34,11 @@ def matmul_nbits(bits, zeros=None, k=80, n=5, dtype=np.float32, g_idx=None, bias
     return microsoft("MatMulNBits", *inputs, zero_points, g_idx, bias, K=k, N=n, block_size=32, bits=bits, **attributes)
 
 
+def matmul_bnb4(quant_type, k, n, transB=1):
+    inputs = noise(2, 3, k if transB else n), quantized(-(-k * n // 2)), scales(-(-k * n // 64))
+    return microsoft("MatMulBnb4", *inputs, K=k, N=n, block_size=64, quant_type=quant_type, transB=transB)
+
+
 def gather_bytes(bits, with_zeros, indices=((1, -1), (0, 3))):
     zeros = quantized(5, -(-3 * bits // 8)) if with_zeros else None
     return microsoft(
@@ -103,6 +108,7 @@ def quantized_lstm(*per_channel):
         matmul_nbits(4, "float", bias=noise(5)),
         matmul_nbits(4, k=64, g_idx=whole(0, 1, 64, dtype=np.int32)),
         matmul_nbits(4, k=1024, n=300),
+        *itertools.starmap(matmul_bnb4, itertools.product((0, 1), (128, 1001), (5, 301))),
         *itertools.starmap(gather_bytes, itertools.product((2, 4, 8), (False, True))),
         *itertools.starmap(gather_nibbles, itertools.product((ml_dtypes.int4, ml_dtypes.uint4), (0, 1), (0, 1))),
         microsoft("DynamicQuantizeMatMul", X, quantized(8, 4, dtype=np.int8), scales()),
@@ -220,3 +226,10 @@ def test_refuses(case, message):
 
 def test_weights_packed_for_a_gpu_are_unsupported():
     matmul_nbits(4, weight_prepacked=1).assert_refused("weight_prepacked", clika.Status.UNIMPLEMENTED)
+
+
+def test_bitsandbytes_weights_without_their_transposition():
+    """ONNX Runtime's CPU kernel ignores `transB`, so it only supplies the weights."""
+    case, decoder = matmul_bnb4(1, 1001, 301, transB=0), matmul_bnb4(1, 1001, 301)
+    decoder.feeds["x0"] = np.eye(1001, dtype=np.float32)
+    assert_close(case.run(), [case.feeds["x0"] @ decoder.run_onnxruntime()[0].T])
