@@ -5,8 +5,8 @@ from __future__ import annotations
 import attrs
 
 from clika_core._compiler import schemas
-from clika_core._compiler.flat import FlatGraph
 from clika_core._errors import ClikaError, unsupported
+from clika_core._ir.graph import FlatGraph
 from clika_core._ir.nodes import Node
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import PartitionCompiler

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clika_core._compiler.flat import Scope, subgraphs
+from clika_core._compiler.flat import Scope
 from clika_core._errors import ClikaError, Status, invalid, unsupported
+from clika_core._ir.graph import subgraphs
 from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.registry import installed
 

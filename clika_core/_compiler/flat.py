@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import attrs
 import onnx_ir as ir
 
 from clika_core._compiler.normalize import normalize
 from clika_core._errors import invalid
 from clika_core._frontend.files.specs import spec_of
 from clika_core._frontend.files.weights import to_array
+from clika_core._ir.graph import FlatGraph, subgraphs
 from clika_core._ir.nodes import Node, Value
-from clika_core._types import TensorSpec
-
-
-@attrs.define(eq=False)
-class FlatGraph:
-    """A sorted graph. In a subgraph, the last inputs stand for the outer values in `captures`."""
-
-    inputs: list[Value] = attrs.Factory(list)
-    outputs: list[Value] = attrs.Factory(list)
-    nodes: list[Node] = attrs.Factory(list)
-    captures: list[Value] = attrs.Factory(list)
-    output_specs: list[TensorSpec] = attrs.Factory(list)
 
 
 class Scope:
@@ -40,6 +28,7 @@ class Scope:
         for source in graph.inputs:
             if source.const_value is None or source.name in overridden or self._outer:
                 self.graph.inputs.append(self.define(source))
+                self.graph.input_specs.append(spec_of(source))
         for source in graph.initializers.values():
             if source not in self.values and source.const_value is not None:
                 self.values[source] = Value.of(to_array(source.const_value), source.name or "")
@@ -94,14 +83,3 @@ class Scope:
             return tuple(attribute.value)
         value = attribute.value
         return tuple(map(convert, value)) if isinstance(value, list | tuple) else convert(value)
-
-
-def subgraphs(node: Node) -> dict[str, FlatGraph]:
-    return {name: value for name, value in node.attributes.items() if isinstance(value, FlatGraph)}
-
-
-def nodes_in_bodies(graph: FlatGraph) -> Iterator[Node]:
-    """The nodes of its subgraphs, at any depth."""
-    for body in (body for node in graph.nodes for body in subgraphs(node).values()):
-        yield from body.nodes
-        yield from nodes_in_bodies(body)

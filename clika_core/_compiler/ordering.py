@@ -12,12 +12,12 @@ from clika_core._ir.dims import Dim, Sym
 from clika_core._ir.nodes import Node, Value
 
 
-class Ranked(Protocol):
+class Schedulable(Protocol):
     @property
-    def rank(self) -> int: ...
+    def precedence(self) -> int: ...
 
 
-Work = TypeVar("Work", bound=Ranked)
+Work = TypeVar("Work", bound=Schedulable)
 
 
 def dependencies(trace: Trace) -> dict[Node, set[Node]]:
@@ -52,15 +52,15 @@ def dependencies(trace: Trace) -> dict[Node, set[Node]]:
 
 
 def schedule(needs: dict[Work, set[Work]], group_of: Callable[[Work], Hashable]) -> list[Work]:
-    """The highest rank first, then graph order. If nothing is ranked, a group goes on for as long as it can."""
+    """The highest precedence first, then graph order. If none has any, a group goes on for as long as it can."""
     nodes = list(needs)
-    is_ranked = any(node.rank for node in nodes)
+    is_steered = any(node.precedence for node in nodes)
     waiting = {node: len(before) for node, before in needs.items()}
     users: dict[Work, list[int]] = {node: [] for node in nodes}
     ready: dict[Hashable, list[tuple[int, int]]] = {}
 
     def release(position: int) -> None:
-        heapq.heappush(ready.setdefault(group_of(nodes[position]), []), (-nodes[position].rank, position))
+        heapq.heappush(ready.setdefault(group_of(nodes[position]), []), (-nodes[position].precedence, position))
 
     for position, node in enumerate(nodes):
         for before in needs[node]:
@@ -73,7 +73,7 @@ def schedule(needs: dict[Work, set[Work]], group_of: Callable[[Work], Hashable])
         candidates = ((queue[0][0], group != current, queue[0][1]) for group, queue in ready.items() if queue)
         node = nodes[min(candidates)[2]]
         heapq.heappop(ready[group_of(node)])
-        current = None if is_ranked else group_of(node)
+        current = None if is_steered else group_of(node)
         order.append(node)
         for position in users[node]:
             waiting[nodes[position]] -= 1

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from clika_core._compiler.flat import FlatGraph, Scope, subgraphs
+from clika_core._compiler.flat import Scope
 from clika_core._ir.dims import Dim
+from clika_core._ir.graph import FlatGraph, subgraphs
 from clika_core._ir.nodes import Node, Value
 from clika_core.ops._contents import MAX_ELEMENTS
 

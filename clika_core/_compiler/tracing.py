@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
 from clika_core._compiler import folding, schemas, signatures
 from clika_core._compiler.evaluate import evaluate_node
-from clika_core._compiler.flat import FlatGraph, subgraphs
 from clika_core._errors import ClikaError, invalid
 from clika_core._ir import dims
 from clika_core._ir.assumptions import ShapeError, Undecided
 from clika_core._ir.dims import Dim, Sym
+from clika_core._ir.graph import FUNCTION_BODY, INPUTS, FlatGraph, Path, subgraphs
 from clika_core._ir.nodes import Node, Value
+from clika_core._ir.observation import Observation
 from clika_core._limits import MAX_NESTING, MAX_RANK
 from clika_core._types import TensorSpec
 from clika_core.ops import _contents as contents
@@ -27,22 +27,13 @@ from clika_core.ops._rules import all_rules
 READ = "Read"
 
 
-@attrs.frozen
-class Sighting:
-    """What a value was in some run. Only small integer tensors keep their elements."""
-
-    dtype: np.dtype | None = None
-    shape: tuple[int, ...] | None = None
-    elements: tuple[int, ...] | None = None
-
-
 @attrs.frozen(eq=False)
-class Binding:
+class Probe:
     """A value that a run looks at, to check its type and rank and to give symbols their values."""
 
     value: Value
-    #: The value of the flat graph, under which a sighting is kept.
-    origin: Value
+    #: Its place in the flat graph, under which what a run saw of it is kept as a hint.
+    origin: Path
     sizes: tuple[str, ...] = ()
     elements: tuple[str, ...] | None = None
 
@@ -53,11 +44,13 @@ class Trace:
     outputs: list[Value]
     nodes: list[Node]
     #: What a run looks at: its inputs (under None), then the results of these nodes. The order numbers the stages.
-    stages: dict[Node | None, list[Binding]]
+    stages: dict[Node | None, list[Probe]]
     context: Context
     values: dict[Value, Value]
     #: The indices of the graph's nodes that were replaced by a function body.
     expanded: set[int]
+    #: Where in the flat graph each node that has subgraphs comes from.
+    paths: dict[Node, Path]
 
 
 class Tracer:
@@ -66,7 +59,7 @@ class Tracer:
     def __init__(
         self,
         context: Context,
-        hints: Mapping[Value, Sighting],
+        hints: Mapping[Path, Observation],
         expand: Callable[[Node, Node], FlatGraph | None] = lambda origin, node: None,
         *,
         types_only: bool = False,
@@ -84,23 +77,24 @@ class Tracer:
         for _ in range(3):
             self._context.begin_pass()
             self._nodes: list[Node] = []
-            self._stages: dict[Node | None, list[Binding]] = {None: []}
-            self._origins: dict[Value, Value] = {}
+            self._stages: dict[Node | None, list[Probe]] = {None: []}
+            self._origins: dict[Value, Path] = {}
+            self._paths: dict[Node, Path] = {}
             self._expanded: set[int] = set()
             inputs = self._inputs(graph, specs)
             known = len(self._context.replacements)
-            values = self._walk(graph, inputs, None, 0)
+            values = self._walk(graph, inputs, None, ())
             if len(self._context.replacements) == known:
                 break
         for value in self._origins:
             self._simplify(value)
         outputs = [values.get(output, output) for output in graph.outputs]
-        return Trace(inputs, outputs, self._nodes, self._stages, self._context, values, self._expanded)
+        return Trace(inputs, outputs, self._nodes, self._stages, self._context, values, self._expanded, self._paths)
 
     def _inputs(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> list[Value]:
         inputs, named = [], dict[str, Dim]()
-        for origin, spec in zip(graph.inputs, specs, strict=True):
-            inputs.append(value := self._new(origin))
+        for position, (origin, spec) in enumerate(zip(graph.inputs, specs, strict=True)):
+            inputs.append(value := self._new(origin, (INPUTS, position)))
             if spec is None or spec.kind == "tensor":
                 self._bind(value, _claim_of(spec), None)
             for name, dim in zip(spec.dim_names if spec else (), value.shape or (), strict=False):
@@ -109,42 +103,46 @@ class Tracer:
         return inputs
 
     def _walk(
-        self, graph: FlatGraph, inputs: Sequence[Value | None], parent: Node | None, depth: int
+        self, graph: FlatGraph, inputs: Sequence[Value | None], parent: Node | None, path: Path
     ) -> dict[Value, Value]:
         # An omitted input of a function body maps to None, and so does None itself.
         values: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=False))
-        for origin in graph.nodes:
+        for position, origin in enumerate(graph.nodes):
             source = parent or origin
             node = Node(
                 origin.op_type,
                 inputs=[value and values.get(value, value) for value in origin.inputs],
-                outputs=[value and self._new(value) for value in origin.outputs],
+                outputs=[value and self._new(value, (*path, position, i)) for i, value in enumerate(origin.outputs)],
                 attributes=origin.attributes,
                 domain=origin.domain,
                 captures=[values[value] for value in origin.captures],
                 name=source.name,
                 index=source.index,
-                rank=source.rank,
+                precedence=source.precedence,
             )
-            values.update(zip(origin.outputs, self._visit(origin, node, depth), strict=False))
+            values.update(zip(origin.outputs, self._visit(origin, node, (*path, position)), strict=False))
         return values
 
-    def _visit(self, origin: Node, node: Node, depth: int) -> Sequence[Value | None]:
+    def _visit(self, origin: Node, node: Node, path: Path) -> Sequence[Value | None]:
         """Record the node, or what stands for it, and return the values that its users should read."""
         for value in node.inputs:
             if value is not None:
                 self._simplify(value)
+        depth = len(path) // 2
         if depth and node.operator == "Identity" and len(node.inputs) == 1:  # No transform has cleaned up this body.
             return node.inputs
         if branch := self._chosen_branch(origin, node):
-            return self._inline(*branch, node, depth)
+            name, captured = branch
+            return self._inline(node.attributes[name], captured, node, (*path, name))
         inferred = self._infer(node)
         if self._fold(node, inferred):
             return node.outputs
         if depth < MAX_NESTING and (body := self._expand(origin, node)):
             self._expanded.add(node.index)
-            return self._inline(body, node.inputs, node, depth)
+            return self._inline(body, node.inputs, node, (*path, FUNCTION_BODY))
         self._nodes.append(node)
+        if subgraphs(node):
+            self._paths[node] = path
         if not inferred:
             for value, claim in zip(node.outputs, self._claims(node), strict=True):
                 if value is not None:
@@ -163,22 +161,21 @@ class Tracer:
         agreed = (kind.pop() if len(kind) == 1 else ("", None, None) for kind in kinds)
         return [(dtype, sizes) if kind == "tensor" else (None, None) for kind, dtype, sizes in agreed]
 
-    def _inline(self, body: FlatGraph, inputs: Sequence[Value | None], node: Node, depth: int) -> list[Value | None]:
-        values = self._walk(body, inputs, node, depth + 1)
+    def _inline(self, body: FlatGraph, inputs: Sequence[Value | None], node: Node, path: Path) -> list[Value | None]:
+        values = self._walk(body, inputs, node, path)
         if any(value is not None for value in node.outputs[len(body.outputs) :]):
             raise invalid(f"{node} has {len(node.outputs)} outputs, but its body gives {len(body.outputs)}")
         return [values.get(output, output) for output in body.outputs]
 
-    def _chosen_branch(self, origin: Node, node: Node) -> tuple[FlatGraph, list[Value | None]] | None:
+    def _chosen_branch(self, origin: Node, node: Node) -> tuple[str, list[Value | None]] | None:
         condition = node.input(0) if node.operator == "If" else None
         if condition is None or condition.constant is None or condition.constant.size != 1:
             return None
-        branch = node.attributes["then_branch" if condition.constant.item() else "else_branch"]
+        name = "then_branch" if condition.constant.item() else "else_branch"
+        branch = node.attributes[name]
         outer = dict(zip(origin.captures, node.captures, strict=True))
         return (
-            (branch, [outer[value] for value in branch.captures])
-            if len(branch.inputs) == len(branch.captures)
-            else None
+            (name, [outer[value] for value in branch.captures]) if len(branch.inputs) == len(branch.captures) else None
         )
 
     def _infer(self, node: Node) -> bool:
@@ -225,9 +222,9 @@ class Tracer:
                 folding.assign(value, array, node)
         return arrays is not None
 
-    def _new(self, origin: Value) -> Value:
+    def _new(self, origin: Value, path: Path) -> Value:
         value = Value(origin.name)
-        self._origins[value] = origin
+        self._origins[value] = path
         return value
 
     def _simplify(self, value: Value) -> None:
@@ -241,7 +238,7 @@ class Tracer:
             value.dtype = dtype
             return
         origin, c = self._origins[value], self._context
-        bindings = self._stages.setdefault(after, [])
+        probes = self._stages.setdefault(after, [])
         stage = len(self._stages) - 1
         if seen := self._hints.get(origin):
             dtype = seen.dtype
@@ -255,7 +252,7 @@ class Tracer:
                 size if size is not None and (c.sound or c.try_equal(symbol, size)) else symbol
                 for symbol, size in zip(symbols, sizes, strict=True)
             )
-        bindings.append(Binding(value, origin, tuple(symbol.text for symbol in symbols)))
+        probes.append(Probe(value, origin, tuple(symbol.text for symbol in symbols)))
 
     def _read(self, value: Value) -> None:
         c, origin = self._context, self._origins[value]
@@ -264,11 +261,11 @@ class Tracer:
         count = math.prod(shape)
         if count > contents.MAX_ELEMENTS:
             raise Undecided
-        seen = self._hints.get(origin, Sighting()).elements
+        seen = self._hints.get(origin, Observation()).elements
         hints = seen if seen is not None and len(seen) == count else (None,) * count
         symbols = [c.symbol((origin, "element", i), len(self._stages), h, signed=True) for i, h in enumerate(hints)]
         self._nodes.append(reader := Node(READ, [value], [], domain="clika", name=value.name))
-        self._stages[reader] = [Binding(value, origin, elements=tuple(symbol.text for symbol in symbols))]
+        self._stages[reader] = [Probe(value, origin, elements=tuple(symbol.text for symbol in symbols))]
         value.content = contents.as_content(symbols, shape)
 
 

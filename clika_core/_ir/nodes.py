@@ -47,8 +47,8 @@ class Node:
     name: str = ""
     # The position in the model's graph of the node that this one comes from.
     index: int = -1
-    # Of the nodes that are ready, the highest rank runs first.
-    rank: int = 0
+    # Of the nodes that are ready, the one with the highest precedence runs first.
+    precedence: int = 0
     # The outer values that its subgraphs read.
     captures: list[Value] = attrs.Factory(list)
     # What shape inference worked out and a compiler needs again, such as resolved pads or slice bounds.

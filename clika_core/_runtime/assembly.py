@@ -12,10 +12,10 @@ import attrs
 from clika_core._compiler import ordering
 from clika_core._compiler.assignment import Assigner, Assignment
 from clika_core._compiler.evaluate import failure_of
-from clika_core._compiler.flat import FlatGraph, subgraphs
 from clika_core._compiler.tracing import READ, Trace, sizes_in
 from clika_core._ir import dims
 from clika_core._ir.assumptions import Guard
+from clika_core._ir.graph import FlatGraph, subgraphs
 from clika_core._ir.nodes import Node, Value
 from clika_core._limits import MAX_TENSOR_BYTES
 from clika_core._plugins.kernels import Kernel

@@ -152,7 +152,7 @@ class Engine:
         scope = Scope(self._model.opset_imports)
         graph = scope.convert(self._model.graph, overridden)
         for node in graph.nodes:
-            node.rank = ranks.get(node.index, 0)
+            node.precedence = ranks.get(node.index, 0)
         if all_values:
             values = (scope.values.get(value) for node in self._model.graph for value in node.outputs)
             graph.outputs += [value for value in values if value is not None and value.constant is None]

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from clika_core import _forking
-from clika_core._compiler.flat import FlatGraph, nodes_in_bodies
-from clika_core._compiler.tracing import Sighting, Tracer
+from clika_core._compiler.tracing import Tracer
 from clika_core._errors import ClikaError, invalid
 from clika_core._ir.dims import TooComplex
+from clika_core._ir.graph import FlatGraph, nodes_in_bodies
 from clika_core._ir.nodes import Node, Value
+from clika_core._ir.observation import Observation, observe
 from clika_core._plugins.partitions import StepTime
 from clika_core._runtime import tensors
 from clika_core._runtime.assembly import Assembly, BodyBinder, Workshop
 from clika_core._runtime.plan import Plan, Runner
-from clika_core._runtime.steps import Misfit, Miss, Run, sight
+from clika_core._runtime.steps import Misfit, Miss, Run
 from clika_core._types import TensorSpec
 from clika_core.ops._context import Context
 
@@ -81,7 +82,7 @@ class Session:
             return self._search(inputs, times, dict(miss.sightings), route[2])
 
     def _search(
-        self, inputs: Sequence[Any], times: list[StepTime] | None, hints: dict[Value, Sighting], failed: Plan | None
+        self, inputs: Sequence[Any], times: list[StepTime] | None, hints: dict[Value, Observation], failed: Plan | None
     ) -> list[Any]:
         tried, attempts = {failed}, 0
         while attempts < MAX_ATTEMPTS:
@@ -95,7 +96,11 @@ class Session:
             tried.add(plan)
             seen = plan.provisional
             try:
-                sizes = plan.admit(inputs) if seen is None or all(x in seen for x in self.graph.inputs) else None
+                sizes = (
+                    plan.admit(inputs)
+                    if seen is None or all(("inputs", i) in seen for i in range(len(inputs)))
+                    else None
+                )
                 if sizes is not None:
                     return self._serve(plan, inputs, sizes, times)
             except Misfit:
@@ -123,7 +128,7 @@ class Session:
         return outputs
 
     @_forking.postponed()
-    def _new_plan(self, hints: Mapping[Value, Sighting]) -> Plan | None:
+    def _new_plan(self, hints: Mapping[Value, Observation]) -> Plan | None:
         """None leaves the run to the general plan."""
         if not self._workshop.assigner.compiles:
             return None
@@ -171,7 +176,7 @@ class Session:
             return self._general
 
     def _assemble(
-        self, hints: Mapping[Value, Sighting], *, general: bool = False, context: Context | None = None
+        self, hints: Mapping[Value, Observation], *, general: bool = False, context: Context | None = None
     ) -> Assembly:
         """A function body that the device cannot take in full is no gain: its node falls back, or is refused, whole."""
         self._workshop.check_file()
@@ -194,8 +199,8 @@ class Session:
         session = self._bodies[body]
         return lambda captured, run: Body(session, captured, run)
 
-    def _sight(self, inputs: Sequence[Any]) -> dict[Value, Sighting]:
-        return dict(zip(self.graph.inputs, map(sight, inputs), strict=True))
+    def _sight(self, inputs: Sequence[Any]) -> dict[Value, Observation]:
+        return {("inputs", i): observe(x) for i, x in enumerate(inputs)}
 
 
 class Body:
@@ -203,6 +208,7 @@ class Body:
 
     def __init__(self, session: Session, captured: Sequence[Any], run: Run) -> None:
         self._session, self._captured, self._times = session, captured, run.times
+        self.input_specs = session.graph.input_specs
         self.output_specs = session.graph.output_specs
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -10,13 +10,13 @@ import attrs
 import numpy as np
 
 from clika_core._compiler.evaluate import call_kernel
-from clika_core._compiler.tracing import Binding, Sighting
+from clika_core._compiler.tracing import Probe
 from clika_core._ir import dims
 from clika_core._ir.assumptions import Guard
 from clika_core._ir.nodes import Node, Value
+from clika_core._ir.observation import Observation, observe
 from clika_core._plugins.partitions import Program, StepTime
 from clika_core._runtime.extents import Extents
-from clika_core.ops._contents import MAX_ELEMENTS
 
 
 @attrs.define
@@ -24,7 +24,7 @@ class Run:
     slots: list[Any]
     sizes: Mapping[str, int]
     times: list[StepTime] | None
-    sightings: dict[Value, Sighting] = attrs.Factory(dict)
+    sightings: dict[Value, Observation] = attrs.Factory(dict)
     #: The run's copy of the sizes that it started with, once a checkpoint has more to add.
     own_sizes: dict[str, int] | None = None
 
@@ -32,7 +32,7 @@ class Run:
 class Miss(Exception):
     """The run does not fit the plan's assumptions. `sightings` tell a new plan what it found."""
 
-    def __init__(self, sightings: dict[Value, Sighting]) -> None:
+    def __init__(self, sightings: dict[Value, Observation]) -> None:
         self.sightings = sightings
 
 
@@ -50,17 +50,10 @@ class Step:
     frees: list[int] = attrs.Factory(list)
 
 
-def sight(value: Any) -> Sighting:
-    if not hasattr(value, "shape"):
-        return Sighting()
-    is_small = isinstance(value, np.ndarray) and value.dtype.kind in "iub" and value.size <= MAX_ELEMENTS
-    return Sighting(value.dtype, tuple(value.shape), tuple(map(int, value.flat)) if is_small else None)
-
-
 class Checkpoint:
     """Gives symbols their values, then checks the guards and size limits that this completes."""
 
-    def __init__(self, bindings: Sequence[Binding], guards: Sequence[Guard], extents: Extents) -> None:
+    def __init__(self, bindings: Sequence[Probe], guards: Sequence[Guard], extents: Extents) -> None:
         self.bindings, self._extents = bindings, extents
         self._guards = dims.evaluator(f"{dim}{relation}0" for dim, relation in guards)
 
@@ -88,7 +81,7 @@ class Checkpoint:
         return sizes
 
     def __call__(self, values: list[Any], run: Run) -> Sequence[Any]:
-        run.sightings.update((binding.origin, sight(x)) for binding, x in zip(self.bindings, values, strict=True))
+        run.sightings.update((binding.origin, observe(x)) for binding, x in zip(self.bindings, values, strict=True))
         run.sizes = run.own_sizes = run.own_sizes or dict(run.sizes)
         if self.admit(values, run.own_sizes) is None:
             raise Miss(run.sightings)

@@ -22,7 +22,7 @@ MAX_EPILOGUE = 120
 def fuse(kernels: Sequence[LoopKernel], outputs: set[Buffer]) -> list[LoopKernel]:
     fused = _prune(_fuse_epilogues(_prune(kernels, outputs)), outputs)
     fused = _prune(_fuse_attention(fused, outputs), outputs)
-    return _by_rank(fused) if any(kernel.rank for kernel in fused) else fused
+    return _by_precedence(fused) if any(kernel.precedence for kernel in fused) else fused
 
 
 def _prune(kernels: Sequence[LoopKernel], outputs: set[Buffer]) -> list[LoopKernel]:
@@ -125,7 +125,7 @@ def _fuse_attention(kernels: Sequence[LoopKernel], outputs: set[Buffer]) -> list
     return [(isinstance(kernel, MatMul) and attention_of(kernel, private)) or kernel for kernel in kernels]
 
 
-def _by_rank(kernels: Sequence[LoopKernel]) -> list[LoopKernel]:
+def _by_precedence(kernels: Sequence[LoopKernel]) -> list[LoopKernel]:
     writers: dict[Buffer, set[LoopKernel]] = {}
     needs = {}
     for kernel in kernels:

@@ -39,9 +39,9 @@ class LoopKernel:
     nodes: Sequence[Node] = attrs.field(default=(), repr=False)
 
     @property
-    def rank(self) -> int:
+    def precedence(self) -> int:
         """Of the kernels that are ready, the highest rank runs first."""
-        return max((node.rank for node in self.nodes), default=0)
+        return max((node.precedence for node in self.nodes), default=0)
 
     @property
     def flops(self) -> Dim:
