@@ -1,6 +1,7 @@
 """What a backend is written with. See docs/writing-a-backend.md."""
 
 from clika_core._cache import DiskCache
+from clika_core._element_types import element_type
 from clika_core._errors import invalid, unsupported
 from clika_core._forking import hold_across_fork
 from clika_core._ir.nodes import Node, Value
@@ -41,6 +42,7 @@ __all__ = [
     "Value",
     "WeightPacker",
     "Weights",
+    "element_type",
     "hold_across_fork",
     "invalid",
     "register_plugin",

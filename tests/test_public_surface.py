@@ -14,11 +14,14 @@ MODULES = {
         OptimizeOptions OptimizeReport Placement Status Stream TensorSpec devices hookimpl load""",
     "clika_core.backend": """HOOK_VERSION MAX_RANK MAX_TENSOR_BYTES Array Backend Device DiskCache Kernel KernelSet Node
         LoadContext Partition PartitionCompiler Program ProgramImage StepTime Stream Value WeightPacker Weights
-        hold_across_fork invalid register_plugin unregister_plugin unsupported""",
+        element_type hold_across_fork invalid register_plugin unregister_plugin unsupported""",
     "clika_core.transform": "MAX_FOLDED_BYTES Editor Transform analyze constant_of evaluate graphs_within rewrite",
     "clika_core.loops": """REDUCTIONS Attention Buffer Builder Convolution Dim Expr Factor Loop LoopKernel Lowered
         Lowerer MatMul MemoryPlan Pool Shape Signature Store Strides Sym Tensor View Window accumulator canonical const
         dims expr load plan_memory product restride rewrite strides_in walk where""",
+    "clika_core.ops": """Builder Context Dim Fact Inferred Operator Rewrite Shape Tensor Undecided apply axes_of axis_of
+        check clamp common_type dims element_type equal erf exp is_nan log maximum minimum product register_operator
+        result sqrt tanh unregister_operator where""",
     "clika_core.gpu": """COMPILER CUDA KERNELS OPENCL PACKERS Accelerator Dialect Function LibraryCall LibraryError
         Memory Target""",
     "clika_core.conformance": "SUITES Outcome Report Result Settings run",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from clika_core._compiler import schemas
+from clika_core._compiler.shape_rules import rule_of
 from clika_core._errors import ClikaError, unsupported
 from clika_core._ir.graph import FlatGraph
 from clika_core._ir.nodes import Node
@@ -13,7 +14,6 @@ from clika_core._plugins.partitions import PartitionCompiler
 from clika_core._plugins.placement import Device
 from clika_core._plugins.registry import Registry
 from clika_core._types import CompileOptions
-from clika_core.ops._rules import all_rules
 
 
 @attrs.frozen
@@ -72,7 +72,7 @@ class Assigner:
     def _refusal_by_all(self, node: Node, places: tuple[Device, ...]) -> str | None:
         kernels = [kernel for place in places for kernel in self._kernels[place].get(node.operator, ())]
         reasons = [kernel.refusal(node) for kernel in kernels]
-        may_compile = node.operator in all_rules() and self.device != self.host and self._compilers[self.device]
+        may_compile = rule_of(node) is not None and self.device != self.host and self._compilers[self.device]
         if None in reasons or may_compile or (not kernels and schemas.has_function_body(node)):
             return None
         return reasons[-1] if reasons else "no kernel"

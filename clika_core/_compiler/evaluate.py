@@ -34,7 +34,9 @@ def evaluate(node: ir.Node, inputs: Sequence[Any], *, opset_imports: Mapping[str
 
 
 def evaluate_node(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
-    for kernel in installed().kernels("cpu").get(node.operator, ()):
+    # A graph that plans again must not meet an operator that was registered after it.
+    own_kernel = node.custom.kernel if node.custom else None
+    for kernel in [own_kernel] if own_kernel else installed().kernels("cpu").get(node.operator, ()):
         if not kernel.packed and not subgraphs(node) and kernel.refusal(node) is None:
             return call_kernel(node, lambda: kernel.bind(node.attributes, len(node.outputs))(*inputs))  # noqa: B023
     raise unsupported(f"{node} cannot be evaluated on its own")

@@ -39,7 +39,8 @@ def of_constants(node: Node) -> Sequence[Any] | None:
     if node.operator == "CastLike" and node.resolved is not None:  # Of the second input only the type matters.
         node = attrs.evolve(node, inputs=[node.inputs[0], Value.of(np.empty(0, node.resolved["dtype"]))])
     inputs = [value for value in node.inputs if value is not None]
-    if node.operator in _NEVER or any(value.constant is None for value in inputs):
+    must_run = node.operator in _NEVER or (node.custom is not None and not node.custom.pure)
+    if must_run or any(value.constant is None for value in inputs):
         return None
     if node.operator not in _ALWAYS_SMALL:
         if node.resolved is None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
-from clika_core._compiler import folding, schemas, signatures
+from clika_core._compiler import folding, schemas, shape_rules
 from clika_core._compiler.evaluate import evaluate_node
 from clika_core._errors import ClikaError, invalid
 from clika_core._ir import dims
-from clika_core._ir.assumptions import ShapeError, Undecided
+from clika_core._ir.assumptions import Undecided
 from clika_core._ir.dims import Dim, Sym
 from clika_core._ir.graph import FUNCTION_BODY, INPUTS, FlatGraph, Path, subgraphs
 from clika_core._ir.nodes import Node, Value
@@ -21,7 +21,6 @@ from clika_core._limits import MAX_NESTING, MAX_RANK
 from clika_core._types import TensorSpec
 from clika_core.ops import _contents as contents
 from clika_core.ops._context import Context, Fact
-from clika_core.ops._rules import all_rules
 
 #: The operator, in the domain "clika", that makes symbols of a tensor's elements.
 READ = "Read"
@@ -118,6 +117,7 @@ class Tracer:
                 captures=[values[value] for value in origin.captures],
                 name=source.name,
                 index=source.index,
+                custom=origin.custom,
                 precedence=source.precedence,
             )
             values.update(zip(origin.outputs, self._visit(origin, node, (*path, position)), strict=False))
@@ -180,8 +180,7 @@ class Tracer:
 
     def _infer(self, node: Node) -> bool:
         """Apply the operator's shape rule, if it has one and the inputs are known."""
-        rule = all_rules().get(node.operator)
-        if rule is None or self._types_only or rule.refusal(node) or not signatures.fits(node):
+        if self._types_only or not shape_rules.applies(node):
             return False
         facts: list[Fact | None] = []
         for value in node.inputs:
@@ -189,12 +188,8 @@ class Tracer:
                 self._context.wants_hints |= self._origins.get(value) not in self._hints
                 return False
             facts.append(value and Fact(value.dtype, value.shape, value))  # type: ignore[arg-type]
-        try:
-            inferred = rule.bind(node.attributes, len(node.outputs))(self._context, *facts)
-        except (Undecided, dims.TooComplex):
+        if (inferred := shape_rules.infer(node, self._context, facts)) is None:
             return False
-        except (ShapeError, TypeError, AttributeError) as error:  # The last two: a required input is missing.
-            raise invalid(f"{node}: {error}") from error
         if any(value is not None for value in node.outputs[len(inferred.outputs) :]):
             return False
         if not all(dims.is_simple(dim) for _, shape in inferred.outputs for dim in shape):

@@ -53,6 +53,8 @@ class Node:
     captures: list[Value] = attrs.Factory(list)
     # What shape inference worked out and a compiler needs again, such as resolved pads or slice bounds.
     resolved: dict[str, Any] | None = None
+    # The `Operator` that a plugin or `register_operator` gave for this node when its graph was read.
+    custom: Any = None
 
     def input(self, index: int) -> Value | None:
         """An optional input."""

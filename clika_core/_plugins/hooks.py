@@ -9,6 +9,7 @@ import attrs
 import pluggy
 
 from clika_core._plugins.kernels import Kernel, WeightPacker
+from clika_core._plugins.operators import Operator
 from clika_core._plugins.partitions import PartitionCompiler
 from clika_core._plugins.placement import Backend
 
@@ -37,6 +38,12 @@ class Transform:
 @hookspec
 def clika_backends() -> Iterable[Backend]:
     """The backends that this plugin adds. Import their libraries later, when their devices are asked for."""
+    raise NotImplementedError
+
+
+@hookspec
+def clika_operators() -> Iterable[Operator]:
+    """The operators that this plugin adds. A record for a built-in operator is ignored."""
     raise NotImplementedError
 
 

@@ -14,11 +14,13 @@ from clika_core._errors import ClikaError, Status, invalid
 from clika_core._plugins import hooks
 from clika_core._plugins.hooks import HOOK_VERSION, Transform
 from clika_core._plugins.kernels import Kernel, WeightPacker
+from clika_core._plugins.operators import Operator
 from clika_core._plugins.partitions import PartitionCompiler
 from clika_core._plugins.placement import Backend, Device, Stream
 
 _OFFERS: dict[str, type] = {
     "clika_backends": Backend,
+    "clika_operators": Operator,
     "clika_kernels": Kernel,
     "clika_weight_packers": WeightPacker,
     "clika_partition_compilers": PartitionCompiler,
@@ -35,7 +37,11 @@ class Registry:
         self._gathered: dict[tuple[str, ...], list[Any]] = {}
         self._devices: dict[str, Sequence[Device]] = {}
         self._kernels: dict[str, dict[str, list[Kernel]]] = {}
+        self._registered_operators: dict[str, Operator] = {}
+        self._operators: dict[str, Operator] | None = None
         self.failures: dict[str, str] = {}
+        #: Whether something was registered by a call. It has no stable key, so the cache of plans is bypassed.
+        self.changed_in_process = False
 
     def load_entry_points(self) -> None:
         for entry in sorted(importlib.metadata.entry_points(group="clika"), key=lambda entry: entry.name):
@@ -68,6 +74,24 @@ class Registry:
         self._forget()
         self._devices = {backend: found for backend, found in self._devices.items() if backend in self.backends()}
 
+    def add_operator(self, operator: Operator) -> None:
+        self._registered_operators[operator.name] = operator
+        self.changed_in_process = True
+        self._forget_operators()
+
+    def remove_operator(self, operator: Operator) -> None:
+        if operator not in self._registered_operators.values():
+            raise ClikaError(Status.NOT_FOUND, f"operator {getattr(operator, 'name', operator)} is not registered")
+        del self._registered_operators[operator.name]
+        self._forget_operators()
+
+    def operators(self) -> dict[str, Operator]:
+        """The operators that are not built in, by name. Of two with one name, the one registered later counts."""
+        if self._operators is None:
+            offered = {operator.name: operator for operator in reversed(self._gather("clika_operators"))}
+            self._operators = offered | self._registered_operators
+        return self._operators
+
     def backends(self) -> dict[str, Backend]:
         return {backend.name: backend for backend in self._gather("clika_backends")}
 
@@ -75,7 +99,8 @@ class Registry:
         """By operator, the highest priority first."""
         if backend not in self._kernels:
             table: dict[str, list[Kernel]] = {}
-            for kernel in sorted(self._gather("clika_kernels", backend=backend), key=lambda k: -k.priority):
+            computes = [record.kernel for record in self.operators().values() if record.kernel and backend == "cpu"]
+            for kernel in sorted(self._gather("clika_kernels", backend=backend) + computes, key=lambda k: -k.priority):
                 table.setdefault(kernel.operator, []).append(kernel)
             self._kernels[backend] = table
         return self._kernels[backend]
@@ -160,6 +185,10 @@ class Registry:
 
     def _forget(self) -> None:
         self._gathered.clear()
+        self._forget_operators()
+
+    def _forget_operators(self) -> None:
+        self._operators = None
         self._kernels.clear()
 
     def _report(self, name: str, error: Exception) -> None:

@@ -14,7 +14,7 @@ from clika_core.gpu._source import Point, Source, each_point
 from clika_core.gpu._steps import Launch
 from clika_core.gpu._target import Target
 from clika_core.loops import Builder, Expr, LoopKernel, Store, Strides, Tensor, View, dims
-from clika_core.ops._lowerings.registry import unless_number
+from clika_core.ops._declining import unless_number
 
 
 @attrs.define(eq=False, kw_only=True)

@@ -11,7 +11,7 @@ from clika_core.gpu._source import Point, Source, each_point
 from clika_core.gpu._steps import Launch
 from clika_core.gpu._target import Target
 from clika_core.loops import Builder, Dim, Expr, LoopKernel, Store, Tensor, View
-from clika_core.ops._lowerings.registry import unless_number
+from clika_core.ops._declining import unless_number
 
 
 @attrs.define(eq=False, kw_only=True)

@@ -11,10 +11,6 @@ import numpy as np
 from clika_core._ir.assumptions import Assumptions, ShapeError, Undecided
 from clika_core._ir.dims import Dim, Shape
 from clika_core._ir.nodes import Value
-from clika_core._plugins.kernels import KernelSet
-
-#: A rule is written like a kernel, with the `Context` first. It validates all that generated code relies on.
-rule = KernelSet()
 
 
 @attrs.frozen
@@ -80,15 +76,6 @@ def only_floats(first: Fact, *others: Fact | None) -> None:
 def only_absent(*inputs: Fact | None) -> None:
     if any(x is not None for x in inputs):
         raise Undecided
-
-
-def element_type(code: int) -> np.dtype:
-    import onnx.helper
-
-    try:
-        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
-    except KeyError:
-        raise ShapeError(f"{code} is not an element type") from None
 
 
 class Context(Assumptions):

@@ -1,92 +1,270 @@
-"""Integer matrix work. Kernels multiply uint8 by int8; the zero points come off the sums afterwards."""
+"""Quantizing, dequantizing, and the integer matrix operators."""
 
-from __future__ import annotations
+from typing import Any
 
 import attrs
 import numpy as np
 
-from clika_core._ir import dims
-from clika_core._ir.loops.products import convolve, product
-from clika_core._ir.loops.tensor import Quantized, Tensor
-from clika_core._ir.windows import Window
-from clika_core.ops._lowerings.padding import padded
+from clika_core._element_types import element_type
+from clika_core._ir.assumptions import Undecided
+from clika_core._ir.dims import Dim, product
+from clika_core._ir.loops.builder import Builder
+from clika_core._ir.loops.expressions import walk
+from clika_core._ir.loops.tensor import Quantized, Tensor, apply, equal, maximum, minimum, where
+from clika_core._ir.nodes import Node
+from clika_core._plugins.operators import Operator
+from clika_core.ops._context import Context, Fact, Inferred, axis_of, common_type, only_floats, result
+from clika_core.ops._convolution import convolved
+from clika_core.ops._declining import unless_float, unless_integer
+from clika_core.ops._linear_algebra import product_shape
+from clika_core.ops._sliding import Windows
+from clika_core.ops._zero_points import centred_convolution, centred_product
 
 
-def as_operands(x: Tensor, w: Tensor, filter_axis: int) -> tuple[Quantized, Quantized] | None:
-    """The integers behind activations with one scale and weights with one for each filter, if that is what they are."""
-    left, right = x.quantized, w.quantized
-    if left is None or right is None or x.dtype != np.float32 or right.integers.constant() is None:
+def per_tensor_or(c: Context, count: Dim, *parameters: Fact | None) -> None:
+    """Each scale or zero point must be a single number, or a vector of `count`."""
+    for parameter in parameters:
+        if parameter is None or product(parameter.shape) == 1:
+            continue
+        if parameter.rank != 1 or not c.try_equal(parameter.shape[0], count):
+            raise Undecided
+
+
+def _axis(c: Context, x: Fact, scale: Fact, zero_point: Fact | None, axis: int, block_size: int) -> int | None:
+    """The axis along which the scale varies."""
+    only_floats(scale)
+    if block_size:
+        axis = axis_of(axis, x.rank)
+        blocks = x.shape[axis] // block_size
+        expected = (*x.shape[:axis], blocks, *x.shape[axis + 1 :])
+        whole = block_size > 0 and blocks * block_size == x.shape[axis]
+        if not whole or any(p is not None and p.shape != expected for p in (scale, zero_point)):
+            raise Undecided
+        return axis
+    if product(scale.shape) == 1:
+        per_tensor_or(c, 1, zero_point)
         return None
-    if any(parts.integers.dtype not in (np.uint8, np.int8) for parts in (left, right)):
-        return None
-    others = (dim for p in (right.scale, right.zero) for axis, dim in enumerate(p.shape) if axis != filter_axis)
-    return (left, right) if left.scale.rank == left.zero.rank == 0 and all(dim == 1 for dim in others) else None
+    per_tensor_or(c, x.shape[axis_of(axis, x.rank)], scale, zero_point)
+    return axis_of(axis, x.rank)
 
 
-def weights_of(w: Tensor) -> Tensor:
-    """Quantized constants as floats, computed once; anything else as it is."""
-    if w.quantized is None:
-        return w
-    integers, scale, zero = (part.constant() for part in attrs.astuple(w.quantized, recurse=False))
-    if integers is None or scale is None or zero is None:
-        return w
-    real = (integers.astype(np.int64) - zero).astype(np.float32) * scale.astype(np.float32)
-    return w.builder.constant(real).cast(w.dtype)
+def infer_quantize_linear(
+    c: Context,
+    x: Fact,
+    scale: Fact,
+    zero_point: Fact | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Inferred:
+    dtype = zero_point.dtype if zero_point is not None else element_type(output_dtype or 2)
+    if x.dtype != scale.dtype or (output_dtype and element_type(output_dtype) != dtype):
+        raise Undecided
+    return result(dtype, x.shape, axis=_axis(c, x, scale, zero_point, axis, block_size), block=block_size)
 
 
-def centred_product(x: Tensor, y: Tensor, x_zero: Tensor, y_zero: Tensor) -> Tensor:
-    """(x - x_zero) @ (y - y_zero) in int32."""
-    (x, x_zero), (y, y_zero) = _unsigned(x, x_zero), _signed(y, y_zero)
-    x = x.builder.store(x)
-    column_sums = _sums(y, [y.rank - 2]) - y_zero * x.shape[-1]
-    row_sums = None if _is_zero(y_zero) else _sums(x, [x.rank - 1])
-    sums = product(x, y) - x_zero * column_sums
-    return sums if row_sums is None else sums - y_zero * row_sums
+def _not_to_small_integers(node: Node) -> str | None:
+    x, y = node.inputs[0], node.outputs[0]
+    assert x and y and y.dtype is not None
+    is_known = x.dtype == np.float32 and y.dtype.kind in "iu" and y.dtype.itemsize <= 2
+    return None if is_known else f"no generated kernel from {x.dtype} to {y.dtype}"
 
 
-def centred_convolution(
-    x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, windows: tuple[Window, ...], group: int
+def _spread(b: Builder, parameter: Tensor | None, x: Tensor, axis: int | None, block: int = 0) -> Tensor:
+    """A scale or zero point in a shape that broadcasts against `x`."""
+    if parameter is None:
+        return b.number(0, np.int32)
+    if block:
+        return parameter.repeat([block if i == axis else 1 for i in range(x.rank)], each=True)
+    return parameter.reshape(()) if axis is None or parameter.shape in ((), (1,)) else parameter.along(axis, x.rank)
+
+
+def _undoes(parts: Quantized, scale: Tensor, zero: Tensor) -> bool:
+    is_ordinary = scale.expr.op == "const" and 1e-30 < scale.expr.payload < 1e30
+    return is_ordinary and parts.scale.expr is scale.expr and parts.zero.cast(np.int32).expr is zero.cast(np.int32).expr
+
+
+def saturated(steps: Tensor, zero: Tensor, dtype: np.dtype) -> Tensor:
+    """Ties round to even before the zero point is added. NaN becomes the least value."""
+    limits = np.iinfo(dtype)
+    shifted = apply("round", steps) + zero.cast(steps.dtype)
+    return minimum(where(shifted > limits.min, shifted, limits.min), limits.max).cast(np.int32).cast(dtype)
+
+
+def lower_quantize_linear(
+    b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int | None, block: int
 ) -> Tensor:
-    """The convolution of (x - x_zero) with (w - w_zero) in int32, in the shape of the node's output."""
-    b, sizes = x.builder, x.builder.shape[2:]
-    (x, x_zero), (w, w_zero) = _unsigned(x, x_zero), _signed(w, w_zero)
-    padding = x_zero.expr.payload if x_zero.expr.op == "const" else None
-    if padding is None:
-        shape = (*x.shape[:2], *(n + w.before + w.after for n, w in zip(x.shape[2:], windows, strict=True)))
-        x = padded(b, x, (0, 0, *(window.before for window in windows)), shape, x_zero.cast(np.uint8))
-        windows, padding = tuple(attrs.evolve(window, before=0, after=0) for window in windows), 0
-    filter_sums = (_sums(w, range(1, w.rank)) - w_zero * dims.product(w.shape[1:])).along(1, x.rank)
-    correction = x_zero * filter_sums
-    if not _is_zero(w_zero):
-        ones = b.constant(np.ones((group, *map(dims.static, w.shape[1:])), np.int8))
-        counts = [1, w.shape[0] // group, *[1] * len(sizes)]
-        window_sums = convolve(x, ones, windows, group, sizes, padding).repeat(counts, each=True)
-        correction = correction + w_zero.along(1, x.rank) * window_sums
-    return convolve(x, w, windows, group, sizes, padding) - correction
+    scale, zero = (_spread(b, parameter, x, axis, block) for parameter in (scale, zero))
+    assert b.output.dtype is not None
+    if (parts := x.quantized) and parts.integers.dtype == b.output.dtype and _undoes(parts, scale, zero):
+        return parts.integers
+    integers = saturated(x / scale, zero, b.output.dtype)
+    # Stored at once, an integer kernel's sums leave it as bytes, and not four times as large.
+    reads_sums = any(part.op == "load" and part.dtype == np.int32 for part in walk([x.expr]))
+    return b.store(attrs.evolve(integers, nodes=(*integers.nodes, b.node))) if reads_sums else integers
 
 
-def _unsigned(x: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    return (x, zero.cast(np.int32)) if x.dtype == np.uint8 else (x.cast(np.uint8) ^ 128, _shifted(zero, 128))
+def infer_dequantize_linear(
+    c: Context, x: Fact, scale: Fact, zero_point: Fact | None = None, *, axis: int = 1, block_size: int = 0
+) -> Inferred:
+    common_type(x, zero_point)
+    return result(scale.dtype, x.shape, axis=_axis(c, x, scale, zero_point, axis, block_size), block=block_size)
 
 
-def _signed(w: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    if w.dtype == np.int8:
-        return w, _shifted(zero, 0)
-    array = w.constant()
-    flipped = (w ^ 128).cast(np.int8) if array is None else w.builder.constant((array ^ 128).view(np.int8))
-    return flipped, _shifted(zero, -128)
+def lower_dequantize_linear(
+    b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int | None, block: int
+) -> Tensor:
+    return Quantized(x, _spread(b, scale, x, axis, block), _spread(b, zero, x, axis, block)).real()
 
 
-def _shifted(zero: Tensor, amount: int) -> Tensor:
-    array = zero.constant()
-    return zero.cast(np.int32) + amount if array is None else zero.builder.constant(array.astype(np.int32) + amount)
+def infer_dynamic_quantize_linear(c: Context, x: Fact) -> Inferred:
+    return Inferred([(np.dtype(np.uint8), x.shape), (np.dtype(np.float32), ()), (np.dtype(np.uint8), ())])
 
 
-def _is_zero(zero: Tensor) -> bool:
-    return (array := zero.constant()) is not None and not array.any()
+def lower_dynamic_quantize_linear(b: Builder, x: Tensor) -> tuple[Tensor, ...]:
+    x = low = high = b.store(x)
+    # By rows first, which threads can share.
+    for axes in (b.natural_order(x)[-1:], range(x.rank)):
+        low, high = b.store_together(low.reduce("min", axes), high.reduce("max", axes))
+    low, high = minimum(low.reshape(()), 0), maximum(high.reshape(()), 0)
+    scale = where(equal(high, low), 1, (high - low) / 255)
+    scale, zero = b.store_together(scale, saturated(-low / scale, b.number(0), np.dtype(np.uint8)))
+    return saturated(x / scale, zero, np.dtype(np.uint8)), scale, zero
 
 
-def _sums(x: Tensor, axes: list[int] | range) -> Tensor:
-    if (array := x.constant()) is not None:
-        return x.builder.constant(array.sum(tuple(axes), np.int32, keepdims=True))
-    return x.builder.store(x.cast(np.int32).reduce("sum", axes))
+def infer_matmul_integer(
+    c: Context, a: Fact, b: Fact, a_zero: Fact | None = None, b_zero: Fact | None = None
+) -> Inferred:
+    shape = product_shape(c, a.shape, b.shape)
+    if min(a.rank, b.rank) < 2:
+        raise Undecided
+    common_type(a, a_zero)
+    common_type(b, b_zero)
+    per_tensor_or(c, 1, a_zero)
+    per_tensor_or(c, shape[-1], b_zero)
+    return result(np.int32, shape)
+
+
+def _not_bytes(node: Node) -> str | None:
+    operands = (node.inputs[0], node.inputs[3 if node.op_type.startswith("QLinear") else 1])
+    are_bytes = all(x is not None and x.dtype in (np.uint8, np.int8) for x in operands)
+    result = node.outputs[0]
+    return None if are_bytes and result and result.dtype and result.dtype.kind in "iu" else "not 8-bit integers"
+
+
+def lower_matmul_integer(
+    b: Builder, x: Tensor, y: Tensor, x_zero: Tensor | None = None, y_zero: Tensor | None = None
+) -> Tensor:
+    zeros = _spread(b, x_zero, x, None), _spread(b, y_zero, y, -1)
+    return centred_product(x, y, *zeros)
+
+
+def infer_qlinear_matmul(
+    c: Context, a: Fact, a_scale: Fact, a_zero: Fact, b: Fact, b_scale: Fact, b_zero: Fact, scale: Fact, zero: Fact
+) -> Inferred:
+    ((_, shape),) = infer_matmul_integer(c, a, b, a_zero, b_zero).outputs
+    only_floats(a_scale, b_scale, scale)
+    per_tensor_or(c, 1, a_scale, scale, zero)
+    per_tensor_or(c, shape[-1], b_scale)
+    return result(zero.dtype, shape)
+
+
+def lower_qlinear_matmul(b: Builder, *inputs: Tensor) -> Tensor:
+    x, x_scale, x_zero, y, y_scale, y_zero, scale, zero = inputs
+    sums = lower_matmul_integer(b, x, y, x_zero, y_zero)
+    factor = x_scale.reshape(()) * _spread(b, y_scale, sums, -1) / scale.reshape(())
+    return saturated(sums.cast(factor.dtype) * factor, zero.reshape(()), zero.dtype)
+
+
+def infer_conv_integer(
+    c: Context, x: Fact, w: Fact, x_zero: Fact | None = None, w_zero: Fact | None = None, **attributes: Any
+) -> Inferred:
+    shape, resolved = convolved(c, x, w, **attributes)
+    common_type(x, x_zero)
+    common_type(w, w_zero)
+    per_tensor_or(c, 1, x_zero)
+    per_tensor_or(c, shape[1], w_zero)
+    return result(np.int32, shape, **resolved)
+
+
+def lower_conv_integer(
+    b: Builder,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    *,
+    windows: Windows,
+    group: int,
+) -> Tensor:
+    zeros = _spread(b, x_zero, x, None), _spread(b, w_zero, w, 0)
+    return centred_convolution(x, w, *zeros, windows, group)
+
+
+def infer_qlinear_conv(
+    c: Context,
+    x: Fact,
+    x_scale: Fact,
+    x_zero: Fact,
+    w: Fact,
+    w_scale: Fact,
+    w_zero: Fact,
+    scale: Fact,
+    zero: Fact,
+    bias: Fact | None = None,
+    **attributes: Any,
+) -> Inferred:
+    sums = infer_conv_integer(c, x, w, x_zero, w_zero, **attributes)
+    ((_, shape),) = sums.outputs
+    only_floats(x_scale, w_scale, scale)
+    per_tensor_or(c, 1, x_scale, scale, zero)
+    per_tensor_or(c, shape[1], w_scale)
+    c.require_shape(bias, shape[1:2])
+    return result(zero.dtype, shape, **sums.resolved)
+
+
+def lower_qlinear_conv(b: Builder, *inputs: Tensor, windows: Windows, group: int) -> Tensor:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    sums = lower_conv_integer(b, x, w, x_zero, w_zero, windows=windows, group=group)
+    sums = sums + bias[0].cast(np.int32).along(1, sums.rank) if bias else sums
+    factor = x_scale.reshape(()) * _spread(b, w_scale, sums, 1) / scale.reshape(())
+    return saturated(sums.cast(factor.dtype) * factor, zero.reshape(()), zero.dtype)
+
+
+OPERATORS = [
+    Operator(
+        "QuantizeLinear", shape=infer_quantize_linear, lower=lower_quantize_linear, declines=_not_to_small_integers
+    ),
+    Operator("DequantizeLinear", shape=infer_dequantize_linear, lower=lower_dequantize_linear, declines=unless_integer),
+    Operator(
+        "DynamicQuantizeLinear",
+        shape=infer_dynamic_quantize_linear,
+        lower=lower_dynamic_quantize_linear,
+        declines=unless_float,
+        fuses_as="kernel",
+    ),
+    Operator(
+        "MatMulInteger", shape=infer_matmul_integer, lower=lower_matmul_integer, declines=_not_bytes, fuses_as="kernel"
+    ),
+    Operator(
+        "QLinearMatMul", shape=infer_qlinear_matmul, lower=lower_qlinear_matmul, declines=_not_bytes, fuses_as="kernel"
+    ),
+    Operator("ConvInteger", shape=infer_conv_integer, lower=lower_conv_integer, declines=_not_bytes, fuses_as="kernel"),
+    Operator("QLinearConv", shape=infer_qlinear_conv, lower=lower_qlinear_conv, declines=_not_bytes, fuses_as="kernel"),
+    Operator(
+        "QuantizeLinear",
+        domain="com.microsoft",
+        shape=infer_quantize_linear,
+        lower=lower_quantize_linear,
+        declines=_not_to_small_integers,
+    ),
+    Operator(
+        "DequantizeLinear",
+        domain="com.microsoft",
+        shape=infer_dequantize_linear,
+        lower=lower_dequantize_linear,
+        declines=unless_integer,
+    ),
+]

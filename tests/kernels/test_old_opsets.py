@@ -7,8 +7,9 @@ import onnx
 import pytest
 from support.single_node import Call, assert_same, f32, i64, noise
 
-from clika_core._compiler.normalize import RULES, normalize
+from clika_core._compiler.normalize import normalize
 from clika_core.backend import Node, Value
+from clika_core.ops._catalog import built_in
 
 X = noise(2, 4, 3, 5)
 PER_CHANNEL, PER_ELEMENT = np.abs(noise(4, 4)) + 0.5, np.abs(noise(4, 4, 3, 5)) + 0.5
@@ -110,6 +111,6 @@ def test_every_attribute_that_onnx_dropped_has_a_rule():
         for name, schemas in history.items()
         for schema in schemas
         if schema.attributes.keys() - onnx.defs.get_schema(name).attributes.keys() - {"consumed_inputs"}
-        and not any(schema.since_version < version for version, _ in RULES.get(name, []))
+        and not any(schema.since_version < version for version in getattr(built_in().get(name), "upgrades", ()))
     ]
     assert unhandled == []

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from clika_core._compiler.lowering import fusion
+from clika_core._compiler.lowering.custom import checked_call
 from clika_core._compiler.lowering.inlining import Inlining, axis_of, shape_of
 from clika_core._frontend.files.weights import check_unchanged
 from clika_core._ir import dims
@@ -23,7 +24,7 @@ from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import Partition
 from clika_core._types import Array
-from clika_core.ops import _lowerings
+from clika_core.ops._catalog import record_of
 
 
 @attrs.frozen
@@ -42,11 +43,15 @@ class Lowerer:
         self._dtypes, self._extra = set(dtypes), extra
 
     @functools.cached_property
-    def _table(self) -> dict[str, Kernel]:
-        return {entry.operator: entry for entry in (*_lowerings.all_lowerings(), *self._extra)}
+    def _extra_by_name(self) -> dict[str, Kernel]:
+        return {entry.operator: entry for entry in self._extra}
+
+    def _lowering_of(self, node: Node) -> Kernel | None:
+        record = record_of(node)
+        return self._extra_by_name.get(node.operator) or (record.lowering if record else None)
 
     def declines(self, node: Node) -> str | None:
-        entry = self._table.get(node.operator)
+        entry = self._lowering_of(node)
         if entry is None or node.resolved is None:
             return "no generated kernel"
         if not entry.factory and len(node.inputs) > _most_inputs(entry.function):
@@ -58,7 +63,8 @@ class Lowerer:
 
     def lower(self, partition: Partition, matrix_type: np.dtype | None = None) -> Lowered:
         """With a `matrix_type`, float32 activations are cast to it before they meet constant weights."""
-        return _Lowering(partition, self._table, Builder(matrix_type)).run()
+        table = {node.operator: entry for node in partition.nodes if (entry := self._lowering_of(node))}
+        return _Lowering(partition, table, Builder(matrix_type)).run()
 
 
 class _Lowering:
@@ -98,7 +104,8 @@ class _Lowering:
         if entry.family != "view":
             inputs = [x.cast(np.float32) if x is not None and is_half(x.dtype) else x for x in inputs]
         assert node.resolved is not None
-        results = entry.bind(node.resolved, len(node.outputs))(b, *inputs)
+        lower = entry.bind(node.resolved, len(node.outputs))
+        results = lower(b, *inputs) if node.custom is None else checked_call(lower, b, inputs)
         return [results] if isinstance(results, Tensor) else results
 
     def _tensor(self, value: Value) -> Tensor:

@@ -1,0 +1,3 @@
+"""The operators that ONNX Runtime's optimizer, quantizer and model builder write into models."""
+
+DOMAIN = "com.microsoft"

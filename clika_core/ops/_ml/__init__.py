@@ -1,0 +1,3 @@
+"""The operators of classical machine learning."""
+
+DOMAIN = "ai.onnx.ml"
