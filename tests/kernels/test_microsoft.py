@@ -5,6 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from support.microsoft import microsoft, quantized, scales
 from support.oracle import Case, assert_close, other_noise
 from support.single_node import noise, whole
 
@@ -12,19 +13,6 @@ import clika_core as clika
 
 X = noise(2, 3, 8)
 GAMMA, BETA, BIAS = (other_noise(8, seed=seed) for seed in range(3))
-
-
-def microsoft(op_type, *inputs, **attributes):
-    return Case(f"com.microsoft.{op_type}", *inputs, **attributes)
-
-
-def quantized(*shape, dtype=np.uint8, seed=0):
-    """Signed values stay within 7 bits, where ONNX Runtime's AVX2 products do not saturate."""
-    return whole(*((0, 255) if dtype == np.uint8 else (-64, 63)), seed + 1, *shape, dtype=dtype)[seed, ...]
-
-
-def scales(*shape):
-    return np.asarray(np.abs(noise(*shape)) / 100 + 0.001, np.float32)
 
 
 def matmul_nbits(bits, zeros=None, k=80, n=5, dtype=np.float32, g_idx=None, bias=None, **attributes):

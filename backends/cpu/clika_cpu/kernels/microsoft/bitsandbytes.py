@@ -6,7 +6,7 @@ from clika_core.backend import Array, invalid
 from clika_cpu.kernels.arguments import checked_shape, require_choice, require_shape
 from clika_cpu.kernels.linear_algebra import matmul
 from clika_cpu.kernels.microsoft import microsoft_kernel
-from clika_cpu.kernels.microsoft.blockwise import PANEL_ELEMENTS
+from clika_cpu.kernels.microsoft.blockwise import panels, product_by_panels
 from clika_cpu.kernels.numerics import rounds_once
 
 _FP4_MAGNITUDES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -43,16 +43,16 @@ def matmul_bnb4(
         found = f"{b.dtype}{list(b.shape)} and {list(absmax.shape)}"
         raise invalid(f"B and absmax must hold the bytes and the scales of {N} x {K} weights, found {found}")
     require_shape("A", a, [*a.shape[:-1], K if transB else N])
-    y = np.zeros(checked_shape([*a.shape[:-1], N if transB else K], a.dtype), a.dtype)
-    packed, scales, step = b.ravel(), absmax.ravel(), max(1, PANEL_ELEMENTS // max(1, K))
-    for start in range(0, N, step):
-        stop = min(N, start + step)
-        weights = _expanded(packed, scales, _PAIRS[quant_type], block_size, start * K, stop * K)
-        weights = weights.reshape(stop - start, K)
-        if transB:
-            y[..., start:stop] = matmul(a, weights.T)
-        else:
-            y += matmul(a[..., start:stop], weights)
+
+    def expanded(panel: slice) -> Array:
+        weights = _expanded(b.ravel(), absmax.ravel(), _PAIRS[quant_type], block_size, panel.start * K, panel.stop * K)
+        return weights.reshape(panel.stop - panel.start, K)
+
+    if transB:
+        return product_by_panels(a, N, expanded)
+    y = np.zeros(checked_shape([*a.shape[:-1], K], a.dtype), a.dtype)
+    for panel in panels(N, K):
+        y += matmul(a[..., panel], expanded(panel))
     return y
 
 

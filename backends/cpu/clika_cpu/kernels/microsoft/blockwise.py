@@ -1,5 +1,7 @@
 """Weights of 2, 4 or 8 bits with a scale for each block, packed into bytes from the low bits up."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from clika_core.backend import Array, invalid
@@ -14,11 +16,29 @@ from clika_cpu.kernels.refusals import lacking, require_within
 PANEL_ELEMENTS = 1 << 18
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
+def unpacked(packed: Array, bits: int) -> Array:
     """The fields of the bytes along the last axis, as float32."""
-    require_choice("bits", bits, (2, 4, 8))
+    require_choice("bits", bits, (2, 3, 4, 8))
+    if bits == 3:  # these fields cross from one byte into the next
+        count = packed.shape[-1] * 8 // 3
+        digits = np.unpackbits(packed, axis=-1, count=3 * count, bitorder="little")
+        return digits.reshape(*packed.shape[:-1], count, 3) @ np.array([1, 2, 4], np.float32)
     fields = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits
     return fields.astype(np.float32).take(packed, axis=0).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+
+
+def panels(rows: int, depth: int) -> list[slice]:
+    """The runs of rows in which to expand a matrix of weights."""
+    step = max(1, PANEL_ELEMENTS // max(1, depth))
+    return [slice(start, min(rows, start + step)) for start in range(0, rows, step)]
+
+
+def product_by_panels(x: Array, rows: int, expanded: Callable[[slice], Array]) -> Array:
+    """`x` times the transpose of a matrix, of which `expanded` gives a run of rows."""
+    y = np.empty(checked_shape([*x.shape[:-1], rows], x.dtype), x.dtype)
+    for panel in panels(rows, x.shape[-1]):
+        y[..., panel] = matmul(x, expanded(panel).astype(x.dtype, copy=False).T)
+    return y
 
 
 def _rows(name: str, values: Array, rows: int, width: int) -> Array:
@@ -47,34 +67,33 @@ def matmul_nbits(
     if block_size < 16 or block_size.bit_count() != 1:
         raise invalid(f"block_size must be a power of two from 16, found {block_size}")
     require_shape("A", a, [*a.shape[:-1], K])
-    y = np.zeros(checked_shape([*a.shape[:-1], N], np.dtype(np.float32)), np.float32)
+    require_choice("bits", bits, (2, 4, 8))
     if not b.size:  # the model has left this projection out
-        return with_bias(y, bias).astype(a.dtype, copy=False)
+        return with_bias(np.zeros(checked_shape([*a.shape[:-1], N], a.dtype), a.dtype), bias).astype(a.dtype)
 
     blocks = -(-K // block_size)
     packed, scales = _rows("B", b, N, blocks * block_size * bits // 8), _rows("scales", widened(scales), N, blocks)
     zeros = _block_zero_points(zero_points, N, blocks, bits)
     if g_idx is not None:
         require_within("g_idx", g_idx, blocks - 1)
-    inputs, step = widened(a), max(1, PANEL_ELEMENTS // K)
-    for start in range(0, N, step):
-        panel = slice(start, start + step)
-        weights = _unpacked(packed[panel], bits)
-        if g_idx is None:
-            by_block = weights.reshape(len(weights), blocks, block_size)
-            by_block -= zeros[panel, :, None]
-            by_block *= scales[panel, :, None]
-        else:
-            weights = (weights[:, :K] - zeros[panel, g_idx[:K]]) * scales[panel, g_idx[:K]]
-        y[..., panel] = matmul(inputs, weights[:, :K].T)
-    return with_bias(y, bias).astype(a.dtype, copy=False)
+
+    def expanded(panel: slice) -> Array:
+        weights = unpacked(packed[panel], bits)
+        if g_idx is not None:
+            return (weights[:, :K] - zeros[panel, g_idx[:K]]) * scales[panel, g_idx[:K]]
+        by_block = weights.reshape(len(weights), blocks, block_size)
+        by_block -= zeros[panel, :, None]
+        by_block *= scales[panel, :, None]
+        return weights[:, :K]
+
+    return with_bias(product_by_panels(widened(a), N, expanded), bias).astype(a.dtype, copy=False)
 
 
 def _block_zero_points(zero_points: Array | None, rows: int, blocks: int, bits: int) -> Array:
     if zero_points is None:
         return np.broadcast_to(np.float32(2 ** (bits - 1)), (rows, blocks))
     if zero_points.dtype == np.uint8:
-        return _unpacked(_rows("zero_points", zero_points, rows, -(-blocks * bits // 8)), bits)[:, :blocks]
+        return unpacked(_rows("zero_points", zero_points, rows, -(-blocks * bits // 8)), bits)[:, :blocks]
     return _rows("zero_points", widened(zero_points), rows, blocks)
 
 
@@ -103,7 +122,7 @@ def gather_block_quantized(
     def gathered(x: Array, positions: Array) -> Array:
         # Unlike `take`, indexing does not first copy the whole of a broadcast table.
         part = x[(slice(None),) * gather_axis + (positions,)]
-        return _unpacked(part, bits) if x.dtype == np.uint8 else part.astype(np.float32)
+        return unpacked(part, bits) if x.dtype == np.uint8 else part.astype(np.float32)
 
     def per_element(parameter: Array) -> Array:
         if quantize_axis == gather_axis:
