@@ -116,15 +116,6 @@ def test_trees_match_the_numpy_kernel(estimator, dtype, labels):
                 np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("where", [(0, 0), (3, 4), (8, 8), (19, 19)])
-def test_winograd_keeps_an_infinity_or_a_nan_to_its_own_windows(poison, where):
-    x = normal(1, 32, 20, 20).array()
-    x[(0, 5, *where)] = poison
-    case = Case("y = Conv<pads=[1,1,1,1]>(x, w)", kernel="winograd", x=fed(x), w=weights(32, 32, 3, 3))
-    case.check(False, (2,))
-
-
 def test_products_of_one_input_run_as_one_step():
     operands = {"x": normal("N", 96), "a": weights(96, 80), "b": weights(96, 33), "c": weights(96, 200)}
     case = Case("y = MatMul(x, a) y1 = MatMul(x, b) y2 = MatMul(x, c)", **operands)

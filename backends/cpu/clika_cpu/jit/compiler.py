@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from clika_core.backend import Device, Node, Partition, PartitionCompiler
@@ -25,16 +23,14 @@ def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
             return "the JIT needs AVX2 or NEON"
         return _lowerer.declines(node) or _integer_weights_vary(node) or trees.unlowerable(node)
 
-    return PartitionCompiler("jit", declines, lambda partition: _compile(partition, target, winograd=True), priority)
+    return PartitionCompiler("jit", declines, lambda partition: _compile(partition, target), priority)
 
 
-def _compile(partition: Partition, target: Target, *, winograd: bool) -> NativeProgram:
+def _compile(partition: Partition, target: Target) -> NativeProgram:
     target = target.with_precision(partition.options.precision)
     lowered = _lowerer.lower(partition, target.product_type)
-    entries = Selector(partition, lowered.kernels, target, winograd=winograd).entries
-    program = NativeProgram(partition, entries, [*lowered.inputs, *lowered.outputs], target)
-    program.without_winograd = functools.cache(functools.partial(_compile, partition, target, winograd=False))
-    return program
+    entries = Selector(partition, lowered.kernels, target).entries
+    return NativeProgram(partition, entries, [*lowered.inputs, *lowered.outputs], target)
 
 
 def _integer_weights_vary(node: Node) -> str | None:

@@ -13,6 +13,7 @@ import numpy as np
 from clika_core.backend import Array, Device, WeightPacker
 from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32
 from clika_cpu.jit.cook_toom import CookToom
+from clika_cpu.jit.filter_survey import channel_gains
 from clika_cpu.jit.runtime.memory import weight_zeros
 from clika_cpu.jit.runtime.workers import usable_threads
 
@@ -180,5 +181,5 @@ def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
     return packed.reshape(-1)
 
 
-_PACKERS: list[Callable[..., Any]] = [panels, byte_panels, winograd, gates, dense]
+_PACKERS: list[Callable[..., Any]] = [panels, byte_panels, winograd, channel_gains, gates, dense]
 PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in _PACKERS]

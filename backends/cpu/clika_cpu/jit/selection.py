@@ -32,7 +32,6 @@ from clika_core.loops import (
 )
 from clika_cpu.jit.codegen.kernel import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
-from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.runtime.program import Entry
@@ -47,6 +46,7 @@ from clika_cpu.jit.steps.recurrent import Recurrence
 from clika_cpu.jit.steps.running_totals import RunningTotal
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles, product_type
+from clika_cpu.jit.steps.winograd_fallback import TiledInput
 from clika_cpu.jit.subnormals import has_dead_weights
 from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
@@ -58,10 +58,9 @@ FEW_CHANNELS = 8
 
 
 class Selector:
-    def __init__(self, partition: Partition, kernels: Sequence[LoopKernel], target: Target, *, winograd: bool) -> None:
+    def __init__(self, partition: Partition, kernels: Sequence[LoopKernel], target: Target) -> None:
         self.entries: list[Entry] = []
         self._target, self._weights, self._threads = target, partition.weights, partition.options.threads or 1
-        self._allows_winograd = winograd
         self._operands = Operands()
         tables = TiedTables(kernels, self._matmul, target.lanes)
         for kernel in kernels:
@@ -134,8 +133,8 @@ class Selector:
         fits_vectors = members == 1 or (kernel.x.dtype == F32 and members in (2, 4, 8) and members < self._target.lanes)
         if fits_vectors and kernel.group > 1 and filters == kernel.group * members:
             return self._depthwise(kernel)
-        if self._allows_winograd and weights is not None and (tiles := choose_tiles(kernel, self._target)):
-            return self._winograd(kernel, weights, tiles)
+        if weights is not None and (step := self._winograd(kernel, weights)):
+            return step
         x, windows = self._convolution_input(kernel)
         flat = kernel.reshaped((1, dims.product(grid), filters))
         if kernel.group == 1 and all(window == Window(1) for window in kernel.windows):
@@ -167,15 +166,19 @@ class Selector:
         x = self._operands.padded(x, before, after, kernel.padding, order)
         return x, tuple(attrs.evolve(window, before=0, after=0) for window in windows)
 
-    def _winograd(self, kernel: Convolution, weights: Array, tiles: tuple[CookToom, ...]) -> Step:
+    def _winograd(self, kernel: Convolution, weights: Array) -> Step | None:
+        """None if the direct form is quicker, or the weights need it."""
+        tiles = choose_tiles(kernel, self._target)
+        if tiles is None or (gains := self._weights.pack("jit.channel_gains", weights)) is None:
+            return None
         count = dims.nominal(dims.product(kernel.shape[:-1]) // math.prod(t.outputs for t in tiles), USUAL_EXTENT)
         vectors = choose_vectors(FLOATS, self._target, kernel.shape[-1], count, self._threads)
         layout = tiles, vectors * self._target.lanes, product_type(kernel.x.dtype, tiles)
         packed = View.of(self._weights.pack("jit.winograd", weights, self._threads, *layout))
         x, zeros = self._operands.contiguous(kernel.x), View.of(np.zeros(weights.shape[-2], kernel.x.dtype))
-        return WinogradStep(
-            kernel.shape, kernel.stores, x, packed, zeros, kernel.windows, tiles, vectors, self._threads
-        )
+        direct, _ = self._panels(weights, FLOATS, 1, vectors)
+        tiled = TiledInput(x, zeros, kernel.windows, tiles)
+        return WinogradStep(kernel.shape, kernel.stores, tiled, packed, direct, View.of(gains), vectors, self._threads)
 
     def _depthwise(self, kernel: Convolution) -> Step:
         sums, stores = I32 if kernel.x.dtype.kind in "iu" else kernel.x.dtype, kernel.stores

@@ -26,13 +26,12 @@ NEAR_STRIDES = (-1, 2, 3, 4)
 
 
 class Outcome(enum.IntEnum):
-    """How a walk over steps ends. A step may report the last two."""
+    """How a walk over steps ends. A step may report the last one."""
 
     FINISHED = 0
     PAUSED = 1
     NOT_CONTIGUOUS = 2
     BAD_INDEX = 3
-    NOT_FINITE = 4
 
 
 class Step(abc.ABC):
@@ -141,9 +140,6 @@ class Kernel(Function):
         for is_ragged in self.cases(full < stop):
             if is_ragged:
                 yield full, self.first_lanes(stop - full, lanes)
-
-    def report_not_finite(self) -> None:
-        self.pointer(self._arguments[0]).compare_exchange(0, Outcome.NOT_FINITE.value)
 
     def report_bad_index(self, index: Value, size: Value) -> None:
         status = self.pointer(self._arguments[0])

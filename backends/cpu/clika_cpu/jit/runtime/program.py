@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -78,9 +78,6 @@ def source_of(step: Step, signature: Signature, target: Target) -> str:
 
 
 class NativeProgram:
-    #: The program for a run whose numbers are not all finite.
-    without_winograd: Callable[[], NativeProgram]
-
     def __init__(
         self, partition: Partition, entries: Sequence[Entry], external: Sequence[Buffer], target: Target
     ) -> None:
@@ -172,12 +169,10 @@ class NativeProgram:
             self._workers.grow(self._threads)
         arrays = (arena, *inputs, *outputs)
         if times is not None:
-            outcome = self._measure(binding, arrays, times)
+            self._measure(binding, arrays, times)
         elif outcome := binding.walk(binding.address, arrays, 0, 0):
-            outcome = self._carry_on(outcome, binding, arrays, 0)
+            self._carry_on(outcome, binding, arrays, 0)
         memory.arenas.append(arena)
-        if outcome:
-            return self.without_winograd()(inputs, sizes, times)
         if needed > memory.peak:
             memory.raise_peak(needed)
         memory.countdown -= 1
@@ -206,7 +201,7 @@ class NativeProgram:
         self._bindings[id(sizes)] = binding  # The binding holds `sizes`, so its id stays its own.
         return binding
 
-    def _carry_on(self, outcome: int, binding: Binding, arrays: tuple[Array, ...], clock: int) -> int:
+    def _carry_on(self, outcome: int, binding: Binding, arrays: tuple[Array, ...], clock: int) -> None:
         header = arrays[0][: 8 * Header.WORDS].view(np.int64)
         if outcome == Outcome.NOT_CONTIGUOUS:
             arrays = tuple(np.asarray(x, order="C") for x in arrays)
@@ -218,15 +213,12 @@ class NativeProgram:
             readers = [node for node in nodes if "Gather" in node.op_type or "Embed" in node.op_type] or nodes
             index, size = header[Header.REPORT + 1 : Header.REPORT + 3]
             raise invalid(f"{' or '.join(map(str, readers))}: index {index} is out of range for a size of {size}")
-        return outcome
 
-    def _measure(self, binding: Binding, arrays: tuple[Array, ...], times: list[StepTime]) -> int:
+    def _measure(self, binding: Binding, arrays: tuple[Array, ...], times: list[StepTime]) -> None:
         stamps = np.zeros((len(self._steps), 2), np.int64)
         origin = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
         clock = stamps.ctypes.data
-        if outcome := self._carry_on(binding.walk(binding.address, arrays, 0, clock), binding, arrays, clock):
-            return outcome
+        self._carry_on(binding.walk(binding.address, arrays, 0, clock), binding, arrays, clock)
         costs = iter(dims.evaluator(self._costs)(binding.sizes))
         for (name, nodes), (start, end) in zip(self._steps, (stamps / 1e9).tolist(), strict=True):
             times.append(StepTime(f"jit:{name}", nodes, origin + start, end - start, next(costs), next(costs)))
-        return outcome

@@ -56,7 +56,7 @@ class Arithmetic:
     def row_value(self, place: Pointer, lanes: int) -> Value:
         if self.dot_lanes:
             return place.load(self.dot_lanes)
-        return (place if self.group == 1 else place.to(I32)).load().spread(lanes)
+        return (place.load().cast(self.left) if self.group == 1 else place.to(I32).load()).spread(lanes)
 
     def columns(self, place: Pointer, vectors: int, lanes: int) -> list[Value]:
         """One step along the depth of a packed panel."""

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 
 from clika_core.loops import Convolution, Dim, Shape, Store, View, Window, dims
-from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.function import Variable
 from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step, ceildiv, finish, product
-from clika_cpu.jit.codegen.values import BF16, F32, I64, U64, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import BF16, BOOL, F32, I64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, Lookahead
 from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.steps.winograd_fallback import TiledInput, convolve_directly, flat_position, is_too_wide
 from clika_cpu.jit.target import Target
 
 # A block's transformed inputs and products share the second-level cache with the weights that stream through it.
@@ -84,25 +81,22 @@ def _tile_count(size: Dim, tile: CookToom, window: Window) -> Dim:
 
 @attrs.frozen
 class WinogradStep(Step):
-    """`x` is contiguous along the channels, and `zeros` is as long as they are.
-
-    The weights are [panels, points, channels, width], with the channels in pairs for bfloat16. Any result that is not
-    finite is reported, since an infinity or a NaN would spread over its whole tile.
-    """
+    """The weights are [panels, points, channels, width], with the channels in pairs for bfloat16."""
 
     shape: Shape
     stores: tuple[Store, ...]
-    x: View
+    input: TiledInput
     weights: View
-    zeros: View
-    windows: tuple[Window, ...]
-    tiles: tuple[CookToom, ...]
+    #: For the tiles of too wide a range. Ordinary data never reads these.
+    direct_weights: View
+    #: As `filter_survey.channel_gains` gives them.
+    gains: View
     vectors: int
     threads: int
 
     @property
     def name(self) -> str:
-        kind = "winograd." + "x".join(str(tile.outputs) for tile in self.tiles)
+        kind = "winograd." + "x".join(str(tile.outputs) for tile in self.input.tiles)
         return kind if self.weights.dtype == F32 else f"{kind}.{self.weights.dtype}"
 
     def emit(self, k: Kernel) -> None:
@@ -112,13 +106,15 @@ class WinogradStep(Step):
 class _Emitter:
     def __init__(self, step: WinogradStep, k: Kernel) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
-        self.channels, self.filters = dims.static(step.x.shape[-1]), dims.static(step.shape[-1])
-        self.points = math.prod(tile.products for tile in step.tiles)
+        self.tiles, self.windows = step.input.tiles, step.input.windows
+        self.channels, self.filters = dims.static(step.input.x.shape[-1]), dims.static(step.shape[-1])
+        self.points = math.prod(tile.products for tile in self.tiles)
         self.dtype = step.weights.dtype
         self.arithmetic = Arithmetic(self.dtype, self.dtype)
         self.height, self.width = self.arithmetic.heights(k.target)[step.vectors], step.vectors * self.lanes
-        self.grid = k.dims([step.shape[0], *map(_tile_count, step.shape[1:], step.tiles, step.windows)])
-        self.pieces = [tile.pieces for tile in step.tiles]
+        self.grid = k.dims([step.shape[0], *map(_tile_count, step.shape[1:], self.tiles, self.windows)])
+        self.outputs = [tile.outputs for tile in self.tiles]
+        self.pieces = [tile.pieces for tile in self.tiles]
         self.steps = math.prod(self.pieces) * self.channels
         # Each piece's last vector may run over into the next piece, which is written after it.
         self.depth = self.steps + -self.channels % self.lanes
@@ -133,7 +129,7 @@ class _Emitter:
         self.sums = k.scratch(F32, self.block * self.sum_pitch)
 
     def emit(self) -> None:
-        k, threads, panels = self.k, self.step.threads, -(-self.filters // self.width)
+        k, step, threads, panels = self.k, self.step, self.step.threads, -(-self.filters // self.width)
         tiles = product(self.grid)
         strips = ceildiv(tiles, self.height)
         least = ceildiv(tiles, self.block)
@@ -142,39 +138,41 @@ class _Emitter:
         blocks = k.min(ceildiv(least * sweeps, threads) * threads // sweeps, strips)
         block, sweep = k.task([blocks, sweeps], tiles * (self.points * self.steps * self.filters // self.lanes))
         first, end = (k.min(strips * n // k.max(blocks, 1) * self.height, tiles) for n in (block, block + 1))
+        is_direct = k.local(BOOL, self.block)
         for tile in k.loop(0, end - first):
+            corner = self._corner(first + tile)
             for piece in k.loop(0, math.prod(self.pieces)):
-                self._transform_input(tile, piece, self._corner(first + tile))
-        poison = k.variable(k.constant(0, F32, self.lanes))
+                self._transform_input(tile, piece, corner)
+            is_direct[tile] = is_too_wide(k, step.input, step.gains, corner, step.shape)
+        results = k.local(F32, math.prod(self.outputs) * self.width)
         for panel in k.loop(panels * sweep // sweeps, panels * (sweep + 1) // sweeps):
             self._multiply(panel, end - first, tiles)
-            for valid in panel_columns(k, panel, self.filters, self.width):
-                for tile in k.loop(0, end - first):
-                    results = self._transform_output(tile, valid, poison)
-                    self._finish(results, self._corner(first + tile), panel, valid)
-        with k.when(operations.across("add", poison.get()).differs(0.0)):
-            k.report_not_finite()
+            valid = k.min(self.filters - panel * self.width, self.width) if self.filters % self.width else self.width
+            for tile in k.loop(0, end - first):
+                corner = self._corner(first + tile)
+                for directly in k.cases(is_direct[tile]):
+                    if directly:
+                        convolve_directly(k, step.input, corner, step.direct_weights, panel, step.vectors, results)
+                    else:
+                        self._transform_output(tile, valid, results)
+                self._finish(results, corner, panel)
 
     def _corner(self, tile: Index) -> list[Index]:
         """The coordinates of a tile's first output."""
         image, *places = self.k.unravel(tile, self.grid)
-        axes = zip(places, self.step.tiles, self.step.windows, strict=True)
+        axes = zip(places, self.tiles, self.windows, strict=True)
         return [image, *(at // w.dilation * (w.dilation * (t.outputs - 1)) + at for at, t, w in axes)]
 
     def _transform_input(self, tile: Index, piece: Index, corner: Sequence[Index]) -> None:
         k, step = self.k, self.step
-        axes = zip(corner[1:], k.unravel(piece, self.pieces), step.tiles, step.windows, strict=True)
-        origin = [at + part * (t.taps * w.dilation) - k.dim(w.before) for at, part, t, w in axes]
-        table, start = k.local(I64, self.points), k.at(step.x, corner[0], *origin)
-        for point, digits in enumerate(itertools.product(*(range(t.products) for t in step.tiles))):
-            shifts = [digit * window.dilation for digit, window in zip(digits, step.windows, strict=True)]
-            places = zip(origin, shifts, k.dims(step.x.shape[1:]), strict=False)
-            inside = functools.reduce(Value.__and__, (k.value(at + by).bits_as(U64) < n for at, by, n in places))
-            pixel = start + k.offset(step.x.strides.axes[1:], shifts)
-            table[point] = k.select(inside, pixel.address, k.start(step.zeros).address)
+        starts = [part * t.taps for part, t in zip(k.unravel(piece, self.pieces), self.tiles, strict=True)]
+        table = k.local(I64, self.points)
+        for point, digits in enumerate(itertools.product(*(range(t.products) for t in self.tiles))):
+            distances = [start + digit for start, digit in zip(starts, digits, strict=True)]
+            table[point] = step.input.pixel(k, corner, distances).address
         for channel in k.loop(0, self.channels, self.lanes):
             mask = None if self.channels % self.lanes == 0 else k.first_lanes(self.channels - channel, self.lanes)
-            sources = (k.pointer(table[point], step.x.dtype) + channel for point in range(self.points))
+            sources = (k.pointer(table[point], step.input.x.dtype) + channel for point in range(self.points))
             pixels = [source.load(self.lanes, mask).cast(F32) for source in sources]
             place = self.inputs + (tile * self.input_pitch + piece * self.channels + channel)
             for point, value in enumerate(self._along_each_axis(pixels, lambda t: t.transform_inputs)):
@@ -194,49 +192,30 @@ class _Emitter:
                 tile.accumulate(steps, rows, arithmetic.group, streamed(arithmetic, weights, vectors), ahead)
                 tile.store(self.sums + (row * self.sum_pitch + point * self.width), self.sum_pitch)
 
-    def _transform_output(self, tile: Index, valid: Index, poison: Variable) -> Pointer:
+    def _transform_output(self, tile: Index, valid: Index, results: Pointer) -> None:
         k = self.k
-        results = k.local(F32, math.prod(t.outputs for t in self.step.tiles) * self.width)
         for column in k.loop(0, valid, self.lanes):
             place = self.sums + (tile * self.sum_pitch + column)
             sums = [(place + point * self.width).load(self.lanes) for point in range(self.points)]
             values = self._along_each_axis(sums, lambda t: t.transform_outputs)
             for position, value in enumerate(values):
                 (results + (position * self.width + column)).store(value)
-            # Every input reaches the products that all the outputs of a tile share, or else one of its corners.
-            poison.set(k.fma(functools.reduce(Value.__add__, self._corners(values)), 0.0, poison.get()))
-        return results
 
-    def _corners(self, values: Sequence[Value]) -> list[Value]:
-        places = itertools.product(*(range(tile.outputs) for tile in self.step.tiles))
-        ends = [(0, tile.outputs - 1) for tile in self.step.tiles]
-        return [v for v, place in zip(values, places, strict=True) if all(map(operator.contains, ends, place))]
-
-    def _finish(self, results: Pointer, corner: Sequence[Index], panel: Index, valid: Index) -> None:
+    def _finish(self, results: Pointer, corner: Sequence[Index], panel: Index) -> None:
         k, step = self.k, self.step
-        for position, coordinates in self._positions(corner[:1], corner[1:], 0):
-            for start, mask in panel_vectors(k, valid, self.lanes):
-                value = (results + (position * self.width + start)).load(self.lanes)
-                finish(step.stores, [*coordinates, panel * self.width + start], value, mask)
-
-    def _positions(
-        self, outer: Sequence[Index], corner: Sequence[Index], position: Index
-    ) -> Iterator[tuple[Index, Sequence[Index]]]:
-        """Loop over the outputs of a tile that exist, giving each one's place in the tile and its coordinates."""
-        if not corner:
-            yield position, outer
-            return
-        k, axis = self.k, len(outer) - 1
-        outputs, dilation = self.step.tiles[axis].outputs, self.step.windows[axis].dilation
-        left = ceildiv(k.max(k.dim(self.step.shape[axis + 1]) - corner[0], 0), dilation)
-        for i in k.loop(0, k.min(left, outputs)):
-            yield from self._positions([*outer, corner[0] + i * dilation], corner[1:], position * outputs + i)
+        for valid in panel_columns(k, panel, self.filters, self.width):
+            for output in step.input.outputs(k, corner, step.shape):
+                row = results + flat_position(output, self.outputs) * self.width
+                place = [at + i * w.dilation for at, i, w in zip(corner[1:], output, self.windows, strict=True)]
+                for start, mask in panel_vectors(k, valid, self.lanes):
+                    value = (row + start).load(self.lanes)
+                    finish(step.stores, [corner[0], *place, panel * self.width + start], value, mask)
 
     def _along_each_axis(
         self, values: Sequence[Value], transform: Callable[[CookToom], Callable[[Sequence[Value]], list[Value]]]
     ) -> Sequence[Value]:
         """Each round transforms the last axis and moves it to the front, so that they end in their old order."""
-        for tile in reversed(self.step.tiles):
+        for tile in reversed(self.tiles):
             lines = [transform(tile)(values[i : i + tile.products]) for i in range(0, len(values), tile.products)]
             values = [value for column in zip(*lines, strict=True) for value in column]
         return values

@@ -1,0 +1,121 @@
+"""Finds the tiles whose inputs span too wide a range for Winograd's convolution, and computes those directly.
+
+Every output of a tile gets a rounding error in proportion to the tile's largest input, even from outside its window.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from clika_core.loops import Shape, View, Window, dims
+from clika_cpu.jit.codegen import operations
+from clika_cpu.jit.codegen.kernel import Kernel, ceildiv
+from clika_cpu.jit.codegen.values import F32, I32, I64, U64, Index, Pointer, Value
+from clika_cpu.jit.cook_toom import CookToom
+from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, streamed
+
+#: How many times a tile's loudest pixel may exceed the second loudest of any of its windows. Not the loudest, since
+#: a lone spike may meet a weight near zero.
+WIDEST_RANGE = 16
+#: Below this, an input times its channel's gain overflows in neither transform.
+LARGEST_LEVEL = 2.0**100
+
+
+@attrs.frozen
+class TiledInput:
+    """A convolution's input, cut into tiles of outputs. A tile's `corner` is the coordinates of its first output."""
+
+    #: Contiguous along the channels.
+    x: View
+    #: A pixel of padding.
+    zeros: View
+    windows: tuple[Window, ...]
+    tiles: tuple[CookToom, ...]
+
+    def pixel(self, k: Kernel, corner: Sequence[Index], distances: Sequence[Index]) -> Pointer:
+        """The channels of the pixel so many taps from the start of a tile's first window, along each axis."""
+        origin = [at - k.dim(window.before) for at, window in zip(corner[1:], self.windows, strict=True)]
+        shifts = [distance * window.dilation for distance, window in zip(distances, self.windows, strict=True)]
+        places = zip(origin, shifts, k.dims(self.x.shape[1:]), strict=False)
+        inside = functools.reduce(Value.__and__, (k.value(at + by).bits_as(U64) < size for at, by, size in places))
+        pixel = k.at(self.x, corner[0], *origin) + k.offset(self.x.strides.axes[1:], shifts)
+        return k.pointer(k.select(inside, pixel.address, k.start(self.zeros).address), self.x.dtype)
+
+    def outputs(self, k: Kernel, corner: Sequence[Index], shape: Shape) -> Iterator[list[Index]]:
+        """Loop over the outputs of a tile that lie within `shape`, giving each one's place in the tile."""
+        axes = zip(corner[1:], k.dims(shape[1:-1]), self.windows, self.tiles, strict=True)
+        return _nested(k, [k.min(ceildiv(k.max(size - at, 0), w.dilation), t.outputs) for at, size, w, t in axes])
+
+
+def is_too_wide(k: Kernel, tiled: TiledInput, gains: View, corner: Sequence[Index], shape: Shape) -> Value:
+    """Whether some window's inputs are far below the tile's largest, or an input is huge or not finite."""
+    extents = [tile.pieces * tile.taps + tile.outputs - 1 for tile in tiled.tiles]
+    levels, loudest = k.local(I32, math.prod(extents)), k.variable(k.constant(0, I32))
+    for place in _nested(k, extents):
+        level = _level(k, tiled.pixel(k, corner, place), gains)
+        levels[flat_position(place, extents)] = level
+        loudest.set(k.max(loudest.get(), level))
+    quietest = k.variable(loudest.get())
+    for output in tiled.outputs(k, corner, shape):
+        window = levels + flat_position(output, extents)
+        first, second = (k.variable(k.constant(0, I32)) for _ in range(2))
+        for tap in _nested(k, [each.size for each in tiled.windows], unroll=3):
+            level = window[flat_position(tap, extents)]
+            second.set(k.max(second.get(), k.min(first.get(), level)))
+            first.set(k.max(first.get(), level))
+        quietest.set(k.min(quietest.get(), second.get()))
+    allowed = k.min(quietest.get().bits_as(F32) * WIDEST_RANGE, LARGEST_LEVEL)
+    return ~(loudest.get().bits_as(F32) <= allowed)
+
+
+def _level(k: Kernel, pixel: Pointer, gains: View) -> Value:
+    """The largest of a pixel's channels times their gains. As the bits of its magnitude, among which NaN is highest."""
+    lanes, channels = k.target.lanes, dims.static(gains.shape[0])
+    largest = k.variable(k.constant(0, I32, lanes))
+    for channel, mask in k.vectors(0, channels, lanes):
+        weighted = (pixel + channel).load(lanes, mask).cast(F32) * (k.start(gains) + channel).load(lanes, mask)
+        largest.set(k.max(largest.get(), weighted.bits_as(I32) & 0x7FFFFFFF))
+    return operations.across("max", largest.get())
+
+
+def convolve_directly(
+    k: Kernel, tiled: TiledInput, corner: Sequence[Index], weights: View, panel: Index, vectors: int, results: Pointer
+) -> None:
+    """A tile's outputs for one panel of `weights`, which `packing.panels` laid out, one after another in `results`."""
+    arithmetic = Arithmetic(F32, weights.dtype)
+    channels, width = dims.static(tiled.x.shape[-1]), vectors * k.target.lanes
+    outputs, sizes = [tile.outputs for tile in tiled.tiles], [window.size for window in tiled.windows]
+    count, taps = math.prod(outputs), math.prod(sizes)
+    height = max(rows for rows in range(1, arithmetic.heights(k.target)[vectors] + 1) if count % rows == 0)
+    table = k.local(I64, height)
+    for first in k.loop(0, count, height):
+        sums = Tile(k, arithmetic, height, vectors)
+        for tap in k.loop(0, taps):
+            for row in k.loop(0, height):
+                places = zip(k.unravel(first + row, outputs), k.unravel(tap, sizes), strict=True)
+                table[row] = tiled.pixel(k, corner, [output + shift for output, shift in places]).address
+            rows = [k.pointer(table[row], tiled.x.dtype) for row in range(height)]
+            columns = streamed(arithmetic, k.start(weights) + (panel * taps + tap) * (channels * width), vectors)
+            for channel in k.loop(0, channels):
+                sums.add(channel, 1, rows, 1, columns)
+        sums.store(results + first * width, width)
+
+
+def flat_position(place: Sequence[Index], extents: Sequence[int]) -> Index:
+    position: Index = 0
+    for at, extent in zip(place, extents, strict=True):
+        position = position * extent + at
+    return position
+
+
+def _nested(k: Kernel, counts: Sequence[Index], unroll: int = 1) -> Iterator[list[Index]]:
+    """A loop for each count, one inside another."""
+    if not counts:
+        yield []
+        return
+    for first in k.loop(0, counts[0], unroll=unroll):
+        yield from ([first, *others] for others in _nested(k, counts[1:], unroll))
