@@ -15,7 +15,7 @@ from clika_cpu.jit.codegen.values import BF16, BOOL, F32, I64, Index, Pointer, V
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, Lookahead
 from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, panel_columns, panel_vectors, row_tiles, streamed
-from clika_cpu.jit.steps.winograd_fallback import TiledInput, convolve_directly, flat_position, is_too_wide
+from clika_cpu.jit.steps.winograd_fallback import RangeTest, TiledInput, convolve_directly, flat_position
 from clika_cpu.jit.target import Target
 
 # A block's transformed inputs and products share the second-level cache with the weights that stream through it.
@@ -140,10 +140,10 @@ class _Emitter:
         first, end = (k.min(strips * n // k.max(blocks, 1) * self.height, tiles) for n in (block, block + 1))
         is_direct = k.local(BOOL, self.block)
         for tile in k.loop(0, end - first):
-            corner = self._corner(first + tile)
+            corner, test = self._corner(first + tile), RangeTest(k, step.input, step.gains)
             for piece in k.loop(0, math.prod(self.pieces)):
-                self._transform_input(tile, piece, corner)
-            is_direct[tile] = is_too_wide(k, step.input, step.gains, corner, step.shape)
+                self._transform_input(tile, piece, corner, test)
+            is_direct[tile] = test.is_too_wide(corner, step.shape)
         results = k.local(F32, math.prod(self.outputs) * self.width)
         for panel in k.loop(panels * sweep // sweeps, panels * (sweep + 1) // sweeps):
             self._multiply(panel, end - first, tiles)
@@ -163,7 +163,7 @@ class _Emitter:
         axes = zip(places, self.tiles, self.windows, strict=True)
         return [image, *(at // w.dilation * (w.dilation * (t.outputs - 1)) + at for at, t, w in axes)]
 
-    def _transform_input(self, tile: Index, piece: Index, corner: Sequence[Index]) -> None:
+    def _transform_input(self, tile: Index, piece: Index, corner: Sequence[Index], test: RangeTest) -> None:
         k, step = self.k, self.step
         starts = [part * t.taps for part, t in zip(k.unravel(piece, self.pieces), self.tiles, strict=True)]
         table = k.local(I64, self.points)
@@ -174,9 +174,11 @@ class _Emitter:
             mask = None if self.channels % self.lanes == 0 else k.first_lanes(self.channels - channel, self.lanes)
             sources = (k.pointer(table[point], step.input.x.dtype) + channel for point in range(self.points))
             pixels = [source.load(self.lanes, mask).cast(F32) for source in sources]
+            test.observe(pixels, channel, mask)
             place = self.inputs + (tile * self.input_pitch + piece * self.channels + channel)
             for point, value in enumerate(self._along_each_axis(pixels, lambda t: t.transform_inputs)):
                 (place + point * self.depth).store(value.cast(self.dtype))
+        test.end_piece()
 
     def _multiply(self, panel: Index, count: Index, tiles: Index) -> None:
         k, arithmetic, vectors = self.k, self.arithmetic, self.step.vectors

@@ -6,7 +6,9 @@ Every output of a tile gets a rounding error in proportion to the tile's largest
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -23,6 +25,7 @@ from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, streamed
 WIDEST_RANGE = 16
 #: Below this, an input times its channel's gain overflows in neither transform.
 LARGEST_LEVEL = 2.0**100
+_MAGNITUDE_BITS = 0x7FFFFFFF
 
 
 @attrs.frozen
@@ -51,35 +54,83 @@ class TiledInput:
         return _nested(k, [k.min(ceildiv(k.max(size - at, 0), w.dilation), t.outputs) for at, size, w, t in axes])
 
 
-def is_too_wide(k: Kernel, tiled: TiledInput, gains: View, corner: Sequence[Index], shape: Shape) -> Value:
-    """Whether some window's inputs are far below the tile's largest, or an input is huge or not finite."""
-    extents = [tile.pieces * tile.taps + tile.outputs - 1 for tile in tiled.tiles]
-    levels, loudest = k.local(I32, math.prod(extents)), k.variable(k.constant(0, I32))
-    for place in _nested(k, extents):
-        level = _level(k, tiled.pixel(k, corner, place), gains)
-        levels[flat_position(place, extents)] = level
-        loudest.set(k.max(loudest.get(), level))
-    quietest = k.variable(loudest.get())
-    for output in tiled.outputs(k, corner, shape):
-        window = levels + flat_position(output, extents)
-        first, second = (k.variable(k.constant(0, I32)) for _ in range(2))
-        for tap in _nested(k, [each.size for each in tiled.windows], unroll=3):
-            level = window[flat_position(tap, extents)]
-            second.set(k.max(second.get(), k.min(first.get(), level)))
-            first.set(k.max(first.get(), level))
-        quietest.set(k.min(quietest.get(), second.get()))
-    allowed = k.min(quietest.get().bits_as(F32) * WIDEST_RANGE, LARGEST_LEVEL)
-    return ~(loudest.get().bits_as(F32) <= allowed)
+class RangeTest:
+    """Tells whether one tile needs the direct form.
+
+    A pixel's level is the largest magnitude among its channels times their gains. Levels are compared as integers,
+    among which NaN is the highest. A few probe pixels, seen while the input is transformed, clear most tiles.
+    """
+
+    def __init__(self, k: Kernel, tiled: TiledInput, gains: View) -> None:
+        self._k, self._tiled, self._gains = k, tiled, gains
+        zero = k.constant(0, I32, k.target.lanes)
+        self._loudest, self._quietest_probe = k.variable(zero), k.variable(k.constant(_MAGNITUDE_BITS, I32))
+        self._probes = {point: k.variable(zero) for point in _probes(tiled.tiles)}
+
+    def observe(self, pixels: Sequence[Value], channel: Index, mask: Value | None) -> None:
+        """One vector of channels of all the pixels of a piece."""
+        k, gains = self._k, (self._k.start(self._gains) + channel).load(self._k.target.lanes, mask)
+        sizes = [_magnitude(pixel) for pixel in pixels]
+        peak = functools.reduce(k.max, sizes)
+        for level, size in (self._loudest, peak), *((level, sizes[point]) for point, level in self._probes.items()):
+            level.set(k.max(level.get(), (size.bits_as(F32) * gains).bits_as(I32)))
+
+    def end_piece(self) -> None:
+        for level in self._probes.values():
+            self._quietest_probe.set(self._k.min(self._quietest_probe.get(), operations.across("max", level.get())))
+            level.set(0)
+
+    def is_too_wide(self, corner: Sequence[Index], shape: Shape) -> Value:
+        """Whether some window is far quieter than the tile, or an input is huge or not finite."""
+        k, loudest = self._k, operations.across("max", self._loudest.get()).bits_as(F32)
+
+        def drowns(level: Value) -> Value:
+            return ~(loudest <= k.min(level.bits_as(F32) * WIDEST_RANGE, LARGEST_LEVEL))
+
+        verdict = k.variable(drowns(self._quietest_probe.get()))
+        with k.when(verdict.get()):
+            verdict.set(drowns(self._quietest_window(corner, shape)))
+        return verdict.get()
+
+    def _quietest_window(self, corner: Sequence[Index], shape: Shape) -> Value:
+        """The least, over the windows, of the second highest level in each."""
+        k, tiled = self._k, self._tiled
+        extents = [tile.pieces * tile.taps + tile.outputs - 1 for tile in tiled.tiles]
+        levels, quietest = k.local(I32, math.prod(extents)), k.variable(k.constant(_MAGNITUDE_BITS, I32))
+        for place in _nested(k, extents):
+            levels[flat_position(place, extents)] = self._level(tiled.pixel(k, corner, place))
+        for output in tiled.outputs(k, corner, shape):
+            window = levels + flat_position(output, extents)
+            first, second = (k.variable(k.constant(0, I32)) for _ in range(2))
+            for tap in _nested(k, [each.size for each in tiled.windows]):
+                level = window[flat_position(tap, extents)]
+                second.set(k.max(second.get(), k.min(first.get(), level)))
+                first.set(k.max(first.get(), level))
+            quietest.set(k.min(quietest.get(), second.get()))
+        return quietest.get()
+
+    def _level(self, pixel: Pointer) -> Value:
+        k, lanes = self._k, self._k.target.lanes
+        level = k.variable(k.constant(0, I32, lanes))
+        for channel, mask in k.vectors(0, dims.static(self._gains.shape[0]), lanes):
+            values, gains = ((start + channel).load(lanes, mask) for start in (pixel, k.start(self._gains)))
+            level.set(k.max(level.get(), _magnitude(values.cast(F32) * gains)))
+        return operations.across("max", level.get())
 
 
-def _level(k: Kernel, pixel: Pointer, gains: View) -> Value:
-    """The largest of a pixel's channels times their gains. As the bits of its magnitude, among which NaN is highest."""
-    lanes, channels = k.target.lanes, dims.static(gains.shape[0])
-    largest = k.variable(k.constant(0, I32, lanes))
-    for channel, mask in k.vectors(0, channels, lanes):
-        weighted = (pixel + channel).load(lanes, mask).cast(F32) * (k.start(gains) + channel).load(lanes, mask)
-        largest.set(k.max(largest.get(), weighted.bits_as(I32) & 0x7FFFFFFF))
-    return operations.across("max", largest.get())
+def _magnitude(x: Value) -> Value:
+    return x.bits_as(I32) & _MAGNITUDE_BITS
+
+
+def _probes(tiles: Sequence[CookToom]) -> list[int]:
+    """Points of a tile, of which every window holds two: one place along each axis, but two along the longest."""
+    longest = max(range(len(tiles)), key=lambda axis: tiles[axis].taps)
+    places = [
+        [at for at in range(tile.products) if at % tile.taps >= tile.taps - 1 - (axis == longest)]
+        for axis, tile in enumerate(tiles)
+    ]
+    points = itertools.product(*(range(tile.products) for tile in tiles))
+    return [point for point, place in enumerate(points) if all(map(operator.contains, places, place))]
 
 
 def convolve_directly(
@@ -112,10 +163,10 @@ def flat_position(place: Sequence[Index], extents: Sequence[int]) -> Index:
     return position
 
 
-def _nested(k: Kernel, counts: Sequence[Index], unroll: int = 1) -> Iterator[list[Index]]:
+def _nested(k: Kernel, counts: Sequence[Index]) -> Iterator[list[Index]]:
     """A loop for each count, one inside another."""
     if not counts:
         yield []
         return
-    for first in k.loop(0, counts[0], unroll=unroll):
-        yield from ([first, *others] for others in _nested(k, counts[1:], unroll))
+    for first in k.loop(0, counts[0]):
+        yield from ([first, *others] for others in _nested(k, counts[1:]))
