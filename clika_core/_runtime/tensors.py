@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from clika_core._errors import invalid
 from clika_core._plugins.placement import Device
+from clika_core._runtime import dlpack
 from clika_core._types import Array, TensorSpec
 
 _ON_HOST = (np.ndarray, dict, type(None))
@@ -35,7 +36,8 @@ def accept(given: Any, spec: TensorSpec, device: Device) -> Any:
 
 
 def has_shape(shape: Sequence[int], declared: Sequence[int] | None) -> bool:
-    return declared is None or (
+    """A declared rank of 0 admits any shape, as in ONNX Runtime: some exporters write an unknown rank that way."""
+    return not declared or (
         len(declared) == len(shape)
         and not any(0 <= expected != found for expected, found in zip(declared, shape, strict=True))
     )
@@ -76,7 +78,7 @@ def as_tensor(given: Any, what: str, device: Device) -> Any | None:
         return adopted
     try:
         if hasattr(given, "__dlpack__"):
-            return _from_dlpack(given.detach() if getattr(given, "requires_grad", False) else given)
+            return dlpack.to_array(given)
         if hasattr(given, "queue") and hasattr(given, "get"):  # A PyOpenCL array has no DLPack.
             return given.get()
         return np.asarray(given) if hasattr(given, "__array__") else None
@@ -84,14 +86,12 @@ def as_tensor(given: Any, what: str, device: Device) -> Any | None:
         raise invalid(f"{what} cannot be read from a {type(given).__name__}: {error}") from error
 
 
-def _from_dlpack(given: Any) -> Array:
-    return np.from_dlpack(given) if given.__dlpack_device__()[0] == 1 else np.from_dlpack(given, device="cpu")
-
-
 def _from_python(given: Any, spec: TensorSpec) -> Array:
     """A number or nested list in the declared type, unless that would change its meaning."""
     try:
         array = np.asarray(given, object if spec.dtype == object else None)
+        if spec.dtype == object and array.ndim == 0 and not isinstance(given, str | bytes):
+            raise ValueError(f"found {type(given).__name__}")
         if spec.dtype is None or spec.dtype == object:
             return array
         if array.dtype.kind not in "biufcV" or (array.dtype.kind == "c" and spec.dtype.kind != "c"):
@@ -106,9 +106,11 @@ def _from_python(given: Any, spec: TensorSpec) -> Array:
 
 
 def _strings(array: Array, spec: TensorSpec) -> Array:
+    """None, NaN and numbers count as their `str`, as in ONNX Runtime: a pandas column of strings often has some."""
     items = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else item for item in array.flat]
-    if not all(isinstance(item, str) for item in items):
-        raise invalid(f"input {spec.name!r} must hold strings only")
+    for item in items:
+        if not isinstance(item, str) and isinstance(item, Collection):
+            raise invalid(f"input {spec.name!r} must hold strings, but one of its elements is a {type(item).__name__}")
     return np.array([str(item) for item in items], object).reshape(array.shape)
 
 
