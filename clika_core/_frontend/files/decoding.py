@@ -15,6 +15,7 @@ from clika_core import _limits
 from clika_core._errors import invalid, unsupported
 from clika_core._frontend.files.collector import collector_paused
 from clika_core._frontend.files.fields import UNREAD, merge_opsets, read_metadata, read_type, text
+from clika_core._frontend.files.initializers import read_initializers
 from clika_core._frontend.files.tensors import ExternalSource, read_sparse_tensor, read_tensor
 from clika_core._frontend.files.traversal import check_nesting, over_limit
 
@@ -56,7 +57,9 @@ def decode_model(proto: onnx.ModelProto, external: ExternalSource) -> ir.Model:
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return merge_opsets((text(entry.domain), entry.version) for entry in imports)
+    """Another domain than ONNX's own counts as not imported if its entry has no version."""
+    opsets = merge_opsets((text(entry.domain), entry.version) for entry in imports)
+    return {domain: version for domain, version in opsets.items() if version > 0 or not domain}
 
 
 class _Decoder:
@@ -67,10 +70,19 @@ class _Decoder:
     def graph(self, proto: onnx.GraphProto, outer: Scope) -> ir.Graph:
         check_nesting(len(outer.maps) - 1)
         scope = outer.new_child()
-        inputs = [self._annotate(_define(scope, info.name, "an input"), info) for info in proto.input]
-        initializers = self._initializers(proto, scope)
-        nodes = self._nodes(proto, scope)
-        outputs = [self._annotate(_output(scope, info.name, nodes), info) for info in proto.output]
+        tensors, node_protos = read_initializers(proto, self._external)
+        inputs = [
+            self._annotate(_define(scope, info.name, "an input"), info)
+            for info in proto.input
+            if not (info.name in tensors and info.name in scope.maps[0])  # Listed again along with its initializer.
+        ]
+        declared = {value for value in inputs if value.type is not None}
+        initializers = [_initializer(scope, name, tensor) for name, tensor in tensors.items()]
+        nodes = self._nodes(node_protos, proto.value_info, scope)
+        outputs = [_output(scope, info.name, nodes) for info in proto.output]
+        for value, info in zip(outputs, proto.output, strict=True):
+            if value not in declared:  # An input that is also an output takes what the input declares.
+                self._annotate(value, info)
         graph = ir.Graph(
             inputs,
             outputs,
@@ -87,7 +99,7 @@ class _Decoder:
     def function(self, proto: onnx.FunctionProto) -> ir.Function:
         scope: Scope = ChainMap()
         inputs = [_define(scope, name, f"an input of the function {proto.name!r}") for name in proto.input]
-        nodes = self._nodes(proto, scope)
+        nodes = self._nodes(list(proto.node), proto.value_info, scope)
         body = ir.Graph(
             inputs,
             [_output(scope, name, nodes) for name in proto.output],
@@ -101,30 +113,15 @@ class _Decoder:
         domain = "" if proto.domain == "ai.onnx" else text(proto.domain)
         return ir.Function(domain, text(proto.name), text(proto.overload), graph=body, attributes=attributes)
 
-    def _initializers(self, proto: onnx.GraphProto, scope: Scope) -> list[ir.Value]:
-        tensors = [(dense.name, read_tensor(dense, self._external)) for dense in proto.initializer]
-        tensors += [(item.values.name, read_sparse_tensor(item, self._external)) for item in proto.sparse_initializer]
-        values = []
-        for name, tensor in tensors:
-            value = scope.maps[0].get(name)
-            if value is None or value.const_value is not None:
-                value = _define(scope, name, "an initializer")
-            if value.type is None or isinstance(value.type, ir.SparseTensorType):
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy(), frozen=True)
-            value.const_value = tensor
-            values.append(value)
-        return values
-
-    def _nodes(self, proto: onnx.GraphProto | onnx.FunctionProto, scope: Scope) -> list[ir.Node]:
-        if len(proto.node) > _limits.MAX_NODES:
-            raise over_limit("the number of nodes", len(proto.node), _limits.MAX_NODES)
+    def _nodes(self, nodes: list[onnx.NodeProto], infos: Iterable[onnx.ValueInfoProto], scope: Scope) -> list[ir.Node]:
+        if len(nodes) > _limits.MAX_NODES:
+            raise over_limit("the number of nodes", len(nodes), _limits.MAX_NODES)
         # Every output is defined before any input is looked up, because the nodes may come in any order.
-        nodes = list(proto.node)
         outputs = [
             [_define(scope, name, "the output of a node") if name else ir.Value(name="") for name in node.output[:]]
             for node in nodes
         ]
-        for info in proto.value_info:
+        for info in infos:
             value = scope.maps[0].get(info.name)
             if value is not None and value.type is None:
                 self._annotate(value, info)
@@ -224,6 +221,14 @@ def _define(scope: Scope, name: str, role: str) -> ir.Value:
     if name in values:
         raise invalid(f"the value {name!r} is defined twice, the second time as {role}")
     value = values[name] = ir.Value(name=text(name))
+    return value
+
+
+def _initializer(scope: Scope, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    value = scope.maps[0].get(name) or _define(scope, name, "an initializer")
+    if value.type is None or isinstance(value.type, ir.SparseTensorType):
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy(), frozen=True)
+    value.const_value = tensor
     return value
 
 

@@ -24,6 +24,7 @@ from clika_core._frontend.files.writing import dump_model
 from clika_core._frontend.model.copying import copy_model
 from clika_core._frontend.model.functions import inline_functions
 from clika_core._frontend.model.ordering import sort_nodes
+from clika_core._frontend.model.repairs import repair
 from clika_core._frontend.model.schemas import check_node
 
 
@@ -39,6 +40,7 @@ def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool 
     elif not may_change:
         model = copy_model(model)
     set_opsets(model.graph, model.opset_imports)
+    repair(model)
     if model.ir_version < 4:
         _make_initializers_constant(model)
     if outputs is not None:
