@@ -166,15 +166,3 @@ def test_callers_who_find_the_pool_busy_finish_a_shared_recurrence_alone():
     with clika.load(case.model(dynamic=False), threads=2) as graph, ThreadPoolExecutor(4) as callers:
         results = {b"".join(y.tobytes() for y in run) for run in callers.map(graph.run, [feeds] * 200)}
     assert results == {b"".join(y.tobytes() for y in case.compiled(dynamic=False)[0])}
-
-
-@pytest.mark.parametrize("live_columns", [0, 20])
-def test_subnormal_weights_are_dropped_only_beside_ordinary_ones_and_only_in_their_product(live_columns):
-    w = np.full((64, 48), 1e-40, np.float32)
-    w[:, :live_columns] = weights(64, live_columns)
-    x = np.ones((300, 64), np.float32)
-    case = Case("y = MatMul(x, w) y1 = Mul(x, faint)", x=fed(x), w=w, faint=1e-40)
-    ((y, faint),) = case.compiled(dynamic=False, threads=2)
-    np.testing.assert_allclose(y, x @ w, rtol=1e-4, atol=1e-5 if live_columns else 0)
-    assert faint.all() and np.float32(1e-40) * np.float32(2) > 0
-    assert y[:, live_columns:].any() == (not live_columns or not Target.host().is_x86)

@@ -16,6 +16,7 @@ from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.filter_survey import channel_gains
 from clika_cpu.jit.runtime.memory import weight_zeros
 from clika_cpu.jit.runtime.workers import usable_threads
+from clika_cpu.jit.subnormals import lift
 
 # Smaller weights stay in cache anyway, so storing them narrower would only cost the widening.
 NARROWED_BYTES = 128 << 10
@@ -53,6 +54,21 @@ def panels(
 
     _in_parallel(fill, groups * count, threads if weights.nbytes >= SHARED_BYTES else 1)
     return packed.reshape(-1)
+
+
+def lifted_panels(
+    weights: Array,
+    device: Device,
+    threads: int,
+    groups: int,
+    vectors: int,
+    lanes: int,
+    depth_group: int,
+    dtype: np.dtype | None,
+) -> tuple[Array, bool]:
+    """The `panels`, and whether they were multiplied by `subnormals.LIFT` for the sake of dead channels."""
+    packed = panels(weights, device, threads, groups, vectors, lanes, depth_group, dtype)
+    return packed, lift(packed)
 
 
 def byte_panels(
@@ -181,5 +197,5 @@ def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
     return packed.reshape(-1)
 
 
-_PACKERS: list[Callable[..., Any]] = [panels, byte_panels, winograd, channel_gains, gates, dense]
+_PACKERS: list[Callable[..., Any]] = [panels, lifted_panels, byte_panels, winograd, channel_gains, gates, dense]
 PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in _PACKERS]

@@ -47,7 +47,7 @@ from clika_cpu.jit.steps.running_totals import RunningTotal
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles, product_type
 from clika_cpu.jit.steps.winograd_fallback import TiledInput
-from clika_cpu.jit.subnormals import has_dead_weights
+from clika_cpu.jit.subnormals import tells_subnormal_from_zero, without_dead_biases
 from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
 from clika_cpu.jit.trees import Trees
@@ -112,20 +112,21 @@ class Selector:
         if weights is None:
             b = self._operands.contiguous(b, dense=pixels is not None)
             return attrs.evolve(step, b=b.through(b.strides.reshape((1, taps * depth, columns))) if pixels else b)
-        b, excess = self._panels(weights, arithmetic, groups, vectors)
-        constants = [view.buffer.constant for view in (b, *kernel.reads()[len(kernel.operands()) :])]
-        flushes = any(has_dead_weights(array) for array in constants if array is not None)
-        return attrs.evolve(step, b=b, packed=True, excess=excess, flushes=flushes)
+        return self._with_packed(step, weights, arithmetic, groups)
 
-    def _panels(self, weights: Array, arithmetic: Arithmetic, groups: int, vectors: int) -> tuple[View, View | None]:
-        """The packed weights, and any that were taken out of them."""
-        layout = self._threads, groups, vectors, arithmetic.lanes(self._target)
+    def _with_packed(self, step: GemmStep, weights: Array, arithmetic: Arithmetic, groups: int) -> GemmStep:
+        layout = self._threads, groups, step.vectors, arithmetic.lanes(self._target)
         if arithmetic.left == U8 and self._target.byte_pairs_saturate:
             packed, words = self._weights.pack("jit.byte_panels", weights, *layout)
             # Their number stays out of the view, so that layers of one shape share their code.
-            return View.of(packed), None if words is None else View.of(words).through(Strides.dense(()))
+            excess = None if words is None else View.of(words).through(Strides.dense(()))
+            return attrs.evolve(step, b=View.of(packed), packed=True, excess=excess)
         stored = arithmetic.left if arithmetic.left == BF16 or arithmetic.dot_lanes else None
-        return View.of(self._weights.pack("jit.panels", weights, *layout, arithmetic.group, stored)), None
+        packed, lifted = self._weights.pack("jit.lifted_panels", weights, *layout, arithmetic.group, stored)
+        step = attrs.evolve(step, b=View.of(packed), packed=True, lifted=lifted)
+        if tells_subnormal_from_zero(step.stores):
+            return step
+        return attrs.evolve(step, stores=without_dead_biases(step.stores), flushes=lifted)
 
     def _convolution(self, kernel: Convolution) -> Step:
         w, (*grid, filters), weights = kernel.w, kernel.shape, kernel.w.array()
@@ -176,7 +177,9 @@ class Selector:
         layout = tiles, vectors * self._target.lanes, product_type(kernel.x.dtype, tiles)
         packed = View.of(self._weights.pack("jit.winograd", weights, self._threads, *layout))
         x, zeros = self._operands.contiguous(kernel.x), View.of(np.zeros(weights.shape[-2], kernel.x.dtype))
-        direct, _ = self._panels(weights, FLOATS, 1, vectors)
+        direct = View.of(
+            self._weights.pack("jit.panels", weights, self._threads, 1, vectors, self._target.lanes, 1, None)
+        )
         tiled = TiledInput(x, zeros, kernel.windows, tiles)
         return WinogradStep(kernel.shape, kernel.stores, tiled, packed, direct, View.of(gains), vectors, self._threads)
 

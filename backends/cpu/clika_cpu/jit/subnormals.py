@@ -1,20 +1,30 @@
-"""Weight decay can leave dead channels full of subnormal numbers, which Intel's cores multiply 50 times more slowly."""
+"""Keeps the subnormal weights and biases of dead channels out of products, as they make Intel's cores 50 times slower.
+
+The floating-point mode is never changed. Such weights are lifted by a power of two, which is exact. Only a result that
+is subnormal itself may become zero.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 
+import attrs
 import numpy as np
 
 from clika_core.backend import Array
-from clika_cpu.jit.codegen.function import Function
-from clika_cpu.jit.codegen.values import F32, I32
+from clika_core.loops import Expr, Store, View, accumulator, const, expr, load, rewrite, walk
+from clika_cpu.jit.codegen.values import BOOL, F32
 
 SAMPLES = 1021
-#: Beside a weight of this size, a subnormal one is far below the rounding error.
+#: Subnormal numbers beside one of this size are what weight decay left, and not a matter of units.
 ORDINARY = 1e-6
-_FLUSH_TO_ZERO, _OPERANDS_ARE_ZERO = 1 << 15, 1 << 6
+#: Makes every weight normal, with room for small inputs. The few sums that it makes overflow are taken again.
+LIFT = 2.0**48
+SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+#: The largest factor that an activation function is expected to have.
+MILD_FACTOR = 16
+#: A tiny change of an argument is a tiny change of the result.
+_SMOOTH = frozenset({"add", "sub", "neg", "abs", "min", "max", "erf", "tanh", "exp", "log1p"})
 
 
 def has_dead_weights(weights: Array) -> bool:
@@ -23,18 +33,58 @@ def has_dead_weights(weights: Array) -> bool:
         return False
     sizes = np.abs(weights[:: weights.size // SAMPLES | 1])
     with np.errstate(invalid="ignore"):
-        return bool(((sizes > 0) & (sizes < np.finfo(np.float32).tiny)).any() and (sizes > ORDINARY).any())
+        return bool(((sizes > 0) & (sizes < SMALLEST_NORMAL)).any() and (sizes > ORDINARY).any())
 
 
-@contextlib.contextmanager
-def flushed(f: Function) -> Iterator[None]:
-    """On x86, the code inside takes subnormal numbers for zero. The thread's own setting is restored after it."""
-    if not f.target.is_x86:
-        yield
-        return
-    settings = f.local(I32, 2)
-    f.call("llvm.x86.sse.stmxcsr", None, settings)
-    settings[1] = settings[0] | _FLUSH_TO_ZERO | _OPERANDS_ARE_ZERO
-    f.call("llvm.x86.sse.ldmxcsr", None, settings + 1)
-    yield
-    f.call("llvm.x86.sse.ldmxcsr", None, settings)
+def lift(weights: Array) -> bool:
+    """Multiply a flat array by `LIFT` in place, if it has dead weights and none would overflow. Whether it did."""
+    if not has_dead_weights(weights) or not np.abs(weights).max() < np.finfo(np.float32).max / LIFT:
+        return False
+    weights *= LIFT
+    return True
+
+
+def without_dead_biases(stores: Sequence[Store]) -> tuple[Store, ...]:
+    """With zeros for the subnormal biases, which would pass through the activation and into the next layer."""
+
+    def clean(part: Expr) -> Expr:
+        if part.op != "add" or accumulator(F32) not in part.args:
+            return part
+        return expr("add", F32, *map(_cleaned, part.args))
+
+    return tuple(Store(store.target, rewrite(store.value, clean)) for store in stores)
+
+
+def _cleaned(term: Expr) -> Expr:
+    view = term.view
+    if view is None or (array := view.buffer.constant) is None or not has_dead_weights(array):
+        return term
+    buffer = attrs.evolve(view.buffer, constant=np.where(abs(array) < SMALLEST_NORMAL, np.float32(0), array))
+    return load(View(buffer, view.strides))
+
+
+def tells_subnormal_from_zero(stores: Sequence[Store]) -> bool:
+    """Whether an epilogue might, as a logarithm, a comparison or a large factor does. Activation functions do not."""
+    dependent = {accumulator(F32)}
+    for part in walk(store.value for store in stores):
+        if dependent.intersection(part.args):
+            dependent.add(part)
+            if not _is_mild(part, dependent):
+                return True
+    return any(store.value in dependent and store.value.dtype == BOOL for store in stores)
+
+
+def _is_mild(part: Expr, dependent: set[Expr]) -> bool:
+    first, last = part.args[0], part.args[-1]
+    if part.op == "mul":
+        return all(arg in dependent or (arg.op == "const" and abs(arg.payload) <= MILD_FACTOR) for arg in part.args)
+    if part.op == "div" and last.op == "const":
+        return bool(abs(last.payload) >= 1 / MILD_FACTOR)
+    if part.op == "div":
+        is_sigmoid = last.op == "add" and const(1, F32) in last.args
+        return is_sigmoid and first is const(1, F32)
+    if part.op == "select":
+        is_leaky_relu = first.op == "lt" and first.args == (last, const(0, F32))
+        return is_leaky_relu and part.args[1] in dependent
+    # A comparison is judged by what reads it.
+    return part.op in _SMOOTH or part.op == "lt"

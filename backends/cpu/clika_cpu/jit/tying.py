@@ -32,7 +32,7 @@ class TiedTables:
         (offset,), view, depth = part.args, part.payload, dims.static(product.b.shape[1])
         moving = [factor for axis in view.strides.axes for factor in axis if factor.stride != 0]
         is_row = offset.op == "mul" and offset.args[1] is const(depth, I64) and moving == [(depth, 1)]
-        if not is_row or view.strides.offset != 0 or (step := self._select(product)).dot_lanes:
+        if not is_row or view.strides.offset != 0 or (step := self._select(product)).dot_lanes or step.lifted:
             return part
         row, width = offset.args[0], step.vectors * self._lanes
         start = _apply("add", _apply("mul", _apply("div", row, width), width * depth), self._place(step, row, width))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 from collections.abc import Sequence
 
 import attrs
 
 from clika_core.loops import Dim, Shape, Store, View, dims
+from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.kernel import TASKS_PER_THREAD, Kernel, Step, ceildiv, finish
-from clika_cpu.jit.codegen.values import I64, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
 from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.steps.microkernel import (
     FEW_STEPS,
@@ -22,7 +23,7 @@ from clika_cpu.jit.steps.microkernel import (
     streamed,
 )
 from clika_cpu.jit.steps.pixels import Pixels, PixelTable
-from clika_cpu.jit.subnormals import flushed
+from clika_cpu.jit.subnormals import LIFT, SMALLEST_NORMAL
 from clika_cpu.jit.target import Target
 
 # The part of a panel that is reused across rows: about the first-level cache, and soon done with, so that fetching
@@ -85,7 +86,9 @@ class GemmStep(Step):
     packed: bool = False
     #: The weights that `packing.byte_panels` took out of `b`.
     excess: View | None = None
-    #: Whether subnormal numbers count as zero.
+    #: Whether `b` holds the weights times `LIFT`.
+    lifted: bool = False
+    #: Whether a sum of lifted weights that would be subnormal becomes zero.
     flushes: bool = False
 
     @property
@@ -95,6 +98,10 @@ class GemmStep(Step):
 
     def emit(self, k: Kernel) -> None:
         _Emitter(self, k).emit()
+
+
+def _scaled(columns: Columns, factor: float) -> Columns:
+    return lambda step: [vector * factor for vector in columns(step)]
 
 
 class _Emitter:
@@ -157,9 +164,8 @@ class _Emitter:
                 self.table[row] = k.at(self.step.a, batch, first + row).address
         each = self.panels // k.max(sweeps, 1)
         prefetch = self.step.packed and not is_resident
-        with flushed(k) if self.step.flushes else contextlib.nullcontext():
-            for panel in k.loop(0, each):
-                self._panel(batch, group, sweep * each + panel, first, end - first, prefetch)
+        for panel in k.loop(0, each):
+            self._panel(batch, group, sweep * each + panel, first, end - first, prefetch)
 
     def _panel(self, batch: Index, group: Index, panel: Index, first: Index, count: Index, prefetch: bool) -> None:
         k, step = self.k, self.step
@@ -189,7 +195,36 @@ class _Emitter:
                         self._add_excess(tile, rows, stride, group * self.panels + panel, segment)
                     tile.store(sums + row * self.width, self.width)
                 with k.when(end >= self.segments):
+                    for row in k.loop(0, tall) if step.lifted else ():
+                        self._undo_lift(sums + row * self.width, batch, first, top + row, weights)
                     self._finish(sums, batch, panel, column, first + top, tall)
+
+    def _undo_lift(self, sums: Pointer, batch: Index, first: Index, row: Index, weights: Pointer) -> None:
+        """Scale one row's sums back. Those that are not finite may have overflowed, and are taken again unlifted."""
+        k, lanes = self.k, self.lanes
+        places = [sums + start for start in range(0, self.width, lanes)]
+        poison = k.constant(0, F32, lanes)
+        for place in places:
+            total = place.load(lanes)
+            if self.step.flushes:
+                total = k.select(k.intrinsic("fabs", total) < SMALLEST_NORMAL * LIFT, 0.0, total)
+            place.store(total * (1 / LIFT))
+            poison = k.fma(total, 0.0, poison)
+        with k.when(operations.across("add", poison).differs(0.0)):
+            again = self._unlifted_sums(batch, first, row, weights)
+            for j, place in enumerate(places):
+                total = place.load(lanes)
+                place.store(k.select(k.intrinsic("fabs", total) < math.inf, total, (again + j * lanes).load(lanes)))
+
+    def _unlifted_sums(self, batch: Index, first: Index, row: Index, weights: Pointer) -> Pointer:
+        k, vectors = self.k, self.step.vectors
+        tile, sums = Tile(k, self.arithmetic, 1, vectors), k.local(F32, self.width)
+        for segment in k.loop(0, self.segments):
+            rows, stride = self._rows(batch, first, row, 1, segment)
+            lifted = streamed(self.arithmetic, weights + segment * self.segment_steps * self.step_elements, vectors)
+            tile.accumulate(self.segment_steps, rows, stride, _scaled(lifted, 1 / LIFT))
+        tile.store(sums, self.width)
+        return sums
 
     def _add_excess(self, tile: Tile, rows: Sequence[Pointer], stride: Index, panel: Index, segment: Index) -> None:
         if self.step.excess is None:
