@@ -1,13 +1,13 @@
 """The JIT on AArch64: a sample is cross-compiled everywhere, and every case runs where qemu is installed."""
 
 import pytest
-from support.jit.emulation import ARM_TARGETS, IS_INSTALLED, Emulator, cross_compiling
+from support.jit.emulation import ARM_TARGETS, IS_INSTALLED, Emulator, load_on_host
 from support.jit.families import FAMILIES
+from support.jit.guards import compiling_for
 
 import clika_core as clika
-from clika_cpu.jit.runtime import objects, scheduler
 
-ELF_MACHINE, AARCH64 = 18, 183
+RETURN = bytes.fromhex("c0035fd6")
 
 
 def cases(stride):
@@ -22,15 +22,11 @@ def cases(stride):
 
 
 @pytest.mark.parametrize(("case", "target"), cases(stride=5))
-def test_kernels_compile(case, target):
-    with cross_compiling(ARM_TARGETS[target], lambda *_: None) as objects:
+def test_kernels_compile_and_link(case, target):
+    images = []
+    with compiling_for(ARM_TARGETS[target], lambda program, _: images.append(program.image), load_on_host):
         clika.load(case.model(dynamic=True), optimize=False).close()
-    assert {code[ELF_MACHINE] for code in objects} == {AARCH64}
-
-
-@pytest.mark.parametrize("target", ARM_TARGETS.values(), ids=ARM_TARGETS)
-def test_the_scheduler_compiles(target):
-    assert objects.compile_all([scheduler.source(target)], target)[0][ELF_MACHINE] == AARCH64
+    assert images and all(RETURN in image.contents[part]["bytes"] for image in images for part in ("code", "scheduler"))
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from support.jit.guards import TARGETS, compiling_for
 import clika_core as clika
 from clika_core.backend import DiskCache
 from clika_cpu.jit import packing
-from clika_cpu.jit.runtime import linking
+from clika_cpu.jit.image import cache
 from clika_cpu.jit.target import Target
 
 
@@ -151,8 +151,8 @@ def test_close_releases_the_weights_of_newly_generated_code_at_once(monkeypatch,
         return array
 
     monkeypatch.setattr(packing, "weight_zeros", watched_zeros)
-    monkeypatch.setattr(linking, "_loaded", OrderedDict())
-    monkeypatch.setattr(DiskCache, "get", lambda cache, key: None)
+    monkeypatch.setattr(cache, "_in_memory", OrderedDict())
+    monkeypatch.setattr(DiskCache, "get", lambda disk, key: None)
     request.addfinalizer(gc.enable)
     gc.disable()
     with clika.load(Case("y = MatMul(x, w)", x=normal(3, 40), w=weights(40, 50)).model(False)):

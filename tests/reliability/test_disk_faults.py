@@ -15,7 +15,8 @@ from support.service import answer, network
 
 import clika_core as clika
 from clika_core.backend import DiskCache
-from clika_cpu.jit.runtime import linking, objects
+from clika_cpu.jit.image import cache as kernel_cache
+from clika_cpu.jit.image import objects
 from clika_cpu.jit.target import Target
 
 
@@ -37,7 +38,7 @@ def serve(folder, monkeypatch):
     monkeypatch.setattr(objects, "compile_all", counting)
 
     def load_and_run():
-        monkeypatch.setattr(linking, "_loaded", OrderedDict())
+        monkeypatch.setattr(kernel_cache, "_in_memory", OrderedDict())
         compiled.clear()
         return answer(clika.load(network(4)), 3, 4), len(compiled)
 
@@ -150,6 +151,6 @@ def test_code_for_one_processor_is_never_given_to_another(folder, monkeypatch):
 
     fewer = attrs.evolve(host, features=host.features - {max(host.features)})
     for target, total in ((host, 1), (attrs.evolve(host, cpu="generic"), 2), (fewer, 3), (host, 3)):
-        monkeypatch.setattr(linking, "_loaded", OrderedDict())
-        linking.load({"nothing": generate}, target, ["kernel"])
+        monkeypatch.setattr(kernel_cache, "_in_memory", OrderedDict())
+        kernel_cache.object_files({"nothing": generate}, target)
         assert len(generated) == total

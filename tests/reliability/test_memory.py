@@ -10,7 +10,7 @@ from support.runtime import equal, model, refused
 from support.service import answer, batch, network
 
 import clika_core as clika
-from clika_cpu.jit.runtime import linking
+from clika_cpu.jit.image import cache
 
 TWO_SIZES = "(float[N,M] x) => (float[N,N] y) { t = Transpose(x) s = MatMul(x, t) y = Softmax(s) }"
 
@@ -32,8 +32,8 @@ def run_random_shapes(count):
 
 
 def load_and_close(count):
-    """Each model has kernels of its own and 2 MB of weights. The cache of loaded code is full from the start."""
-    linking.MAX_LOADED = 4
+    """Each model has kernels of its own and 2 MB of weights. The cache of code is full from the start."""
+    cache.MAX_IN_MEMORY = 4
     gc.disable()
 
     def serve(number):

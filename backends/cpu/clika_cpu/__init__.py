@@ -1,12 +1,21 @@
 """The CPU backend: numpy kernels for every operator, and a JIT compiler for speed."""
 
-from collections.abc import Iterable
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from clika_core import hookimpl
 from clika_core.backend import Backend, Kernel, PartitionCompiler, WeightPacker
 from clika_cpu.device import CpuDevice
 
 CLIKA_HOOK_VERSION = 1
+
+#: The functions that pack weights, by their modules.
+_PACKERS = {
+    "jit.packing": ("panels", "lifted_panels", "byte_panels", "winograd", "gates", "dense"),
+    "jit.filter_survey": ("channel_gains",),
+}
 
 
 @hookimpl
@@ -27,17 +36,23 @@ def clika_kernels(backend: str) -> Iterable[Kernel]:
 def clika_weight_packers(backend: str) -> Iterable[WeightPacker]:
     if backend != "cpu":
         return []
-    from clika_cpu.jit.packing import PACKERS
-
-    return PACKERS
+    return [
+        WeightPacker(f"jit.{name}", _deferred(module, name)) for module, names in _PACKERS.items() for name in names
+    ]
 
 
 @hookimpl
 def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler]:
     if backend != "cpu":
         return []
-    from clika_cpu.jit.compiler import compiler_for
-    from clika_cpu.jit.target import Target
-    from clika_cpu.jit.trees import tree_compiler_for
+    load = _deferred("loader", "load")
+    return [
+        PartitionCompiler("jit", _deferred(module, "declines"), _deferred(module, "compile_partition"), priority, load)
+        for module, priority in (("jit.compiler", 10), ("jit.trees", 9))
+    ]
 
-    return [compiler_for(Target.host()), tree_compiler_for(Target.host())]
+
+def _deferred(module: str, name: str) -> Callable[..., Any]:
+    """A function whose module is imported at the first call, since a warm start needs neither LLVM nor generators."""
+    function = functools.cache(lambda: getattr(importlib.import_module(f"{__name__}.{module}"), name))
+    return lambda *arguments: function()(*arguments)

@@ -1,21 +1,22 @@
-"""Generated AArch64 code, with its scheduler and one worker, run under qemu."""
+"""Linked AArch64 images, with their scheduler and one worker, run under qemu."""
 
 import contextlib
 import ctypes
 import shutil
 import subprocess
 from pathlib import Path
-from unittest import mock
 
+import attrs
 import numpy as np
-from support.jit.guards import compiling_for
+from support.jit.guards import HOST, call_at, compiling_for
 
-from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Outcome
-from clika_cpu.jit.runtime import linking, scheduler
-from clika_cpu.jit.runtime.objects import compile_all
-from clika_cpu.jit.runtime.scheduler import SEAT_WORDS, Header, Pool, Seat
-from clika_cpu.jit.runtime.workers import workers
+from clika_cpu import loader
+from clika_cpu.jit.image import cache, scheduler
+from clika_cpu.jit.image.linker import Linker
 from clika_cpu.jit.target import Target
+from clika_cpu.loader import interpreter
+from clika_cpu.loader.layout import SCRATCH_BYTES, Board, Header, Outcome, Seat, Table, Values
+from clika_cpu.loader.program import relocated_table
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 IS_INSTALLED = bool(shutil.which(COMPILER) and shutil.which(QEMU))
@@ -23,30 +24,27 @@ ARM_TARGETS = {
     "neon": Target("aarch64-unknown-linux-gnu", "cortex-a72", frozenset({"neon"})),
     "i8mm": Target("aarch64-unknown-linux-gnu", "neoverse-n2", frozenset({"neon", "dotprod", "i8mm"})),
 }
-#: Where the driver maps the image, and where the stand-ins for code addresses start. Neither is a host address.
-BASE, TOKENS = 1 << 36, 0x7A7A << 48
+#: Where the driver maps the guest's memory.
+BASE = 1 << 36
+PAGE = 1 << 16
 
 
-@contextlib.contextmanager
-def cross_compiling(target, adapt):
-    """Yields the object files of the kernels, in the order of their tokens."""
-    objects = []
-
-    def load(generators, target, exports, threads):
-        first = TOKENS + len(objects)
-        objects.extend(compile_all((generate() for generate in generators.values()), target, threads))
-        return {description: {"kernel": token} for token, description in enumerate(generators, first)}
-
-    workers()  # The host's own scheduler is linked first.
-    with mock.patch.object(linking, "load", load), compiling_for(target, adapt):
-        yield objects
+def load_on_host(image, context):
+    """A program that computes its sizes with this processor's scheduler. It cannot walk."""
+    (code,) = cache.object_files({"scheduler": lambda: scheduler.source(HOST)}, HOST).values()
+    linker = Linker()
+    contents = {**image.contents, "scheduler": linker.contents(linker.add(code))}
+    contents["code"] = {**contents["code"], "imports": {}}
+    return loader.load(attrs.evolve(image, contents=contents), context)
 
 
-class Image:
-    """The guest's memory."""
+class GuestMemory:
+    """It starts with the driver's header, and then has the code."""
 
     def __init__(self):
-        self.data = bytearray(64)
+        self.data = bytearray(PAGE)
+        #: The offsets of pointers, each followed by the name of its C function.
+        self.imports = []
 
     def add(self, array):
         self.data += bytes(-len(self.data) % 64)
@@ -54,69 +52,73 @@ class Image:
         self.data += np.asarray(array).tobytes()
         return BASE + start
 
+    def add_code(self, linked):
+        start = len(self.data)
+        self.data += linked["bytes"] + bytes(-len(linked["bytes"]) % PAGE)
+        self.imports += [word for name, offset in linked["imports"].items() for word in (start + offset, name)]
+        return BASE + start
+
     def add_arrays(self, addresses):
         """As much of a tuple of contiguous numpy arrays as the scheduler reads."""
-        objects = [self.add([0, 0, address, 0, 0, 0, 0, 0, 1]) for address in addresses]
-        return self.add([0, 0, len(objects), *[0] * (tuple.__basicsize__ // 8 - 3), *objects])
+        fields, objects = np.zeros(interpreter.ARRAY_FLAGS // 8 + 1, np.int64), []
+        for address in addresses:
+            fields[interpreter.ARRAY_DATA // 8], fields[-1] = address, 1
+            objects.append(self.add(fields))
+        return self.add(objects) - interpreter.TUPLE_ITEMS
 
-    def add_pool(self):
-        """The addresses of the pool and of the worker's seat."""
-        words, seat = np.zeros(Pool.SEATS + 2 * SEAT_WORDS, np.int64), Pool.SEATS + SEAT_WORDS
+    def add_board(self):
+        """The addresses of the board and of the worker's seat."""
+        words, seat = np.zeros(Board.SEATS + 2 * Seat.WORDS, np.int64), Board.SEATS + Seat.WORDS
         words[seat + Seat.SCRATCH], words[seat + Seat.INDEX] = self.add(np.zeros(SCRATCH_BYTES, np.uint8)), 1
-        words[seat + Seat.POOL] = self.add([])
-        pool = self.add(words)
-        return pool, pool + 8 * seat
+        words[seat + Seat.BOARD] = self.add([])
+        board = self.add(words)
+        return board, board + 8 * seat
 
 
 class Emulator:
-    def __init__(self, target, folder):
-        self._target, self._folder, self._libraries = target, folder, {}
-        source, definitions = Path(__file__).with_name("driver.c"), [f"-DBASE={BASE}", f"-DPAUSED={Outcome.PAUSED:d}"]
+    def __init__(self, target, folder, cpu=None):
+        self._target, self._folder = target, folder
+        self._cpu = cpu or ("max" if target.has("i8mm") else target.cpu)
+        constants = {"BASE": BASE, "PAGE": PAGE, "PAUSED": Outcome.PAUSED, "FIRST_ENTRY": Table.FIRST_ENTRY}
+        definitions = [f"-D{name}={value}" for name, value in constants.items()]
+        source = Path(__file__).with_name("driver.c")
         subprocess.run([COMPILER, *definitions, source, "-o", folder / "driver"], check=True)
-        self._scheduler = self._library(*compile_all([scheduler.source(target)], target))
 
     @contextlib.contextmanager
     def running(self):
         """For graphs with two threads."""
 
         def adapt(program, partition):
-            program._walk = lambda values, arrays, *_: self._walk(program, partition, objects, values, arrays)
+            program._walk = lambda values, arrays, *_: self._walk(
+                program.image.contents, call_at(program, values).sizes, arrays, len(partition.inputs)
+            )
 
-        with cross_compiling(self._target, adapt) as objects:
+        with compiling_for(self._target, adapt, load_on_host):
             yield
 
-    def _library(self, code):
-        if code not in self._libraries:
-            path = self._libraries[code] = self._folder / f"{len(self._libraries)}.so"
-            path.with_suffix(".o").write_bytes(code)
-            subprocess.run([COMPILER, "-shared", path.with_suffix(".o"), "-o", path, "-lm"], check=True)
-        return self._libraries[code]
+    def _walk(self, contents, sizes, arrays, input_count):
+        guest = GuestMemory()
+        origins = [guest.add_code(contents["code"]), guest.add_code(contents["scheduler"])]
+        code_bytes = len(guest.data) - PAGE
+        functions = [origins[1] + contents["scheduler"]["exports"][name] for name in ("walk", "work", "evaluate")]
+        origins += map(guest.add, contents["weights"])
+        board, seat = guest.add_board()
+        values = np.frombuffer(contents["sizes"]["values"], np.int64).copy()
+        values[Values.TABLE] = guest.add(relocated_table(contents, origins, board, 2))
+        for name, position in contents["sizes"]["symbols"].items():
+            values[position] = sizes[name]
+        instructions = np.frombuffer(contents["sizes"]["instructions"], np.int64)
+        addresses = [guest.add(array) for array in arrays]
+        header = [0, *functions, guest.add(values), guest.add_arrays(addresses), seat, guest.add(instructions)]
+        header += len(instructions), code_bytes, addresses[0] + 8 * Header.RESUME
+        guest.data[: 8 * len(header)] = np.array(header).tobytes()
 
-    def _walk(self, program, partition, objects, values, arrays):
-        image, table = Image(), np.array(program._table)
-        for weights in partition.weights.arrays:
-            inside = (table >= weights.ctypes.data) & (table < weights.ctypes.data + weights.nbytes)
-            table[inside] += image.add(weights) - weights.ctypes.data
-        table[0], seat = image.add_pool()
-        (numbers,) = (np.array(b.values) for b in program._bindings.values() if b.address == values)
-        numbers[0] = image.add(table)
-        addresses = [image.add(array) for array in arrays]
-        header = image.add(numbers), image.add_arrays(addresses), seat, addresses[0] + 8 * Header.STEP
-        image.data[16:48] = np.array(header).tobytes()
+        (path := self._folder / "memory").write_bytes(guest.data)
+        command = [QEMU, "-cpu", self._cpu, "-L", "/usr/aarch64-linux-gnu", self._folder / "driver", path]
+        subprocess.run([*map(str, command + guest.imports)], check=True)
 
-        symbols = {TOKENS + i: (self._library(code), "kernel") for i, code in enumerate(objects)}
-        symbols[workers().together] = self._scheduler, "together"
-        symbols[workers().chained] = self._scheduler, "chained"
-        patches = [0, self._scheduler, "walk", 8, self._scheduler, "work"]
-        for position, word in enumerate(table.tolist()):
-            patches += [numbers[0] - BASE + 8 * position, *symbols[word]] if word in symbols else []
-        (path := self._folder / "image").write_bytes(image.data)
-        command = [QEMU, "-cpu", "max" if self._target.has("i8mm") else self._target.cpu]
-        command += ["-L", "/usr/aarch64-linux-gnu", self._folder / "driver", path, *patches]
-        subprocess.run([*map(str, command)], check=True)
-
-        memory, skipped = path.read_bytes(), range(1, 1 + len(partition.inputs))
+        memory, skipped = path.read_bytes(), range(1, 1 + input_count)
         for position, (array, address) in enumerate(zip(arrays, addresses, strict=True)):
             if position not in skipped:
                 ctypes.memmove(array.ctypes.data, memory[address - BASE :][: array.nbytes], array.nbytes)
-        return int(np.frombuffer(memory, np.int64, 1, 48)[0])
+        return int(np.frombuffer(memory, np.int64, 1)[0])

@@ -4,17 +4,19 @@ import contextlib
 import ctypes
 import itertools
 import mmap
+from unittest import mock
 
 import attrs
 import numpy as np
 from support.fake_device import Plugin, registered
 
-from clika_core.loops import MemoryPlan
-from clika_cpu.jit.codegen.kernel import Outcome
-from clika_cpu.jit.compiler import compiler_for
-from clika_cpu.jit.runtime.program import RESERVED_BYTES
-from clika_cpu.jit.runtime.scheduler import Header
+from clika_core.backend import LoadContext, PartitionCompiler
+from clika_core.loops import MemoryPlan, dims, plan_memory
+from clika_cpu import loader
+from clika_cpu.jit import compiler
+from clika_cpu.jit.image import writer
 from clika_cpu.jit.target import Target
+from clika_cpu.loader.layout import RESERVED_BYTES, Header, Outcome
 
 # As floats these bytes are NaN, so that reading them spoils a result too.
 CANARY = 0xFF
@@ -49,67 +51,78 @@ class Fenced:
         self.array[...] = array
 
 
-@attrs.frozen
-class SpacedPlan(MemoryPlan):
-    """Leaves a gap around each slot, and keeps where those of the latest sizes are."""
+def spaced(plan):
+    """The plan with an unused slot before and after each of its own."""
+    demands = [[GAP], *itertools.chain.from_iterable((own, [GAP]) for own in plan.demands)]
+    return MemoryPlan({buffer: 2 * slot + 1 for buffer, slot in plan.slots.items()}, demands)
 
-    gaps: list = attrs.Factory(list)
 
-    def offsets(self, sizes, alignment):
-        sizes, offsets = iter(sizes), [GAP]
-        self.gaps[:] = [slice(0, GAP)]
-        for demands in self.demands:
-            end = offsets[-1] + max(itertools.islice(sizes, len(demands)))
-            offsets.append(-(-end // alignment) * alignment + GAP)
-            self.gaps.append(slice(end, offsets[-1]))
-        return offsets
+def gaps_in(plan, sizes):
+    """The bytes of a spaced plan that no buffer has."""
+    demands = [dims.evaluator(own)(sizes) for own in plan.demands]
+    starts = plan.offsets(itertools.chain(*demands), 64)
+    after_each = [slice(starts[i] + max(demands[i]), starts[i + 2]) for i in range(1, len(demands), 2)]
+    return [slice(0, GAP), *after_each]
 
 
 class FencedWeights:
     def __init__(self, weights):
         self.pack, self._resident = weights.pack, weights.resident
-        self.arrays = []
 
     def resident(self, array):
-        self.arrays.append(Fenced(self._resident(array), at_end=True).array)
-        return self.arrays[-1]
+        return Fenced(self._resident(array), at_end=True).array
+
+
+def call_at(program, values):
+    (call,) = (call for call in program._calls.values() if call.address == values)
+    return call
 
 
 def fence(program, partition):
     """Run every walk twice, against the pages on either side."""
-    walk, plan = program._walk, SpacedPlan(program._plan.slots, program._plan.demands)
+    walk, plan = program._walk, program.memory_plan
 
     def fenced_walk(values, arrays, first, times):
         (arena, *tensors), count = arrays, len(partition.inputs)
+        gaps = gaps_in(plan, call_at(program, values).sizes)
         for at_end in (False, True):
             copies = [Fenced(tensor, at_end) for tensor in tensors]
-            slots = arena[RESERVED_BYTES:][: plan.gaps[-1].stop]
+            slots = arena[RESERVED_BYTES:][: gaps[-1].stop]
             for untouched in (slots, *(copy.array.reshape(-1).view(np.uint8) for copy in copies[count:])):
                 untouched[:] = CANARY
             moved = (arena, *(copy.array for copy in copies))
             outcome = walk(values, moved, first, times)
             while outcome == Outcome.PAUSED:
-                outcome = walk(values, moved, int(arena[:GAP].view(np.int64)[Header.STEP]) + 1, times)
-            assert all((slots[gap] == CANARY).all() for gap in plan.gaps), "a write outside an arena slot"
+                outcome = walk(values, moved, int(arena[:GAP].view(np.int64)[Header.RESUME]), times)
+            assert all((slots[gap] == CANARY).all() for gap in gaps), "a write outside an arena slot"
             assert all((copy.canaries == CANARY).all() for copy in copies), "a write outside a tensor"
             assert [copy.array.tobytes() for copy in copies[:count]] == [x.tobytes() for x in tensors[:count]]
         for tensor, copy in zip(tensors[count:], copies[count:], strict=True):
             tensor[...] = copy.array
-        program._bindings.clear()
         return outcome
 
-    program._walk, program._plan = fenced_walk, plan
+    program._walk = fenced_walk
 
 
 @contextlib.contextmanager
-def compiling_for(target, adapt=fence):
+def compiling_for(target, adapt=fence, load=loader.load):
     """`adapt` gets each program with its partition."""
-    compiler = compiler_for(target, priority=20)
 
     def compile_partition(partition):
-        partition = attrs.evolve(partition, weights=FencedWeights(partition.weights))
-        adapt(program := compiler.compile(partition), partition)
+        plans = []
+
+        def plan_with_gaps(*arguments):
+            plans.append(spaced(plan_memory(*arguments)))
+            return plans[-1]
+
+        with mock.patch.object(writer, "plan_memory", plan_with_gaps):
+            image = compiler.compile_partition(
+                attrs.evolve(partition, weights=FencedWeights(partition.weights)), target
+            )
+        program = load(image, LoadContext(partition.device, partition.options.threads, {}))
+        program.image, program.memory_plan = image, plans[-1]
+        adapt(program, partition)
         return program
 
-    with registered(Plugin("cpu", compilers=[attrs.evolve(compiler, compile=compile_partition)])):
+    with registered(Plugin("cpu", compilers=[PartitionCompiler("jit", compiler.declines, compile_partition, 20)])):
         yield

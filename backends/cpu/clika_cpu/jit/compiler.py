@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from clika_core.backend import Device, Node, Partition, PartitionCompiler
+from clika_core.backend import Device, Node, Partition, ProgramImage
 from clika_core.loops import Lowerer
 from clika_cpu.jit import trees
 from clika_cpu.jit.codegen.values import BF16
-from clika_cpu.jit.runtime.program import NativeProgram
+from clika_cpu.jit.image.writer import write_image
 from clika_cpu.jit.selection import Selector
 from clika_cpu.jit.steps import block_quantized, recurrent, running_totals
 from clika_cpu.jit.target import Target
@@ -17,20 +17,18 @@ _DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", 
 _lowerer = Lowerer(_DTYPES, [*recurrent.lowering, *block_quantized.lowering, *running_totals.lowering, *trees.lowering])
 
 
-def compiler_for(target: Target, priority: int = 10) -> PartitionCompiler:
-    def declines(node: Node, device: Device) -> str | None:
-        if not target.is_supported:
-            return "the JIT needs AVX2 or NEON"
-        return _lowerer.declines(node) or _integer_weights_vary(node) or trees.unlowerable(node)
-
-    return PartitionCompiler("jit", declines, lambda partition: _compile(partition, target), priority)
+def declines(node: Node, device: Device) -> str | None:
+    if not Target.host().is_supported:
+        return "the JIT needs AVX2 or NEON"
+    return _lowerer.declines(node) or _integer_weights_vary(node) or trees.unlowerable(node)
 
 
-def _compile(partition: Partition, target: Target) -> NativeProgram:
-    target = target.with_precision(partition.options.precision)
+def compile_partition(partition: Partition, target: Target | None = None) -> ProgramImage:
+    """From nodes to machine code, for this processor unless `target` names another."""
+    target = (target or Target.host()).with_precision(partition.options.precision)
     lowered = _lowerer.lower(partition, target.product_type)
     entries = Selector(partition, lowered.kernels, target).entries
-    return NativeProgram(partition, entries, [*lowered.inputs, *lowered.outputs], target)
+    return write_image(partition, entries, [*lowered.inputs, *lowered.outputs], target)
 
 
 def _integer_weights_vary(node: Node) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 
 from clika_core.loops import Signature, walk
-from clika_cpu.jit.runtime.program import Entry
+from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.steps.block_quantized import BlockQuantizedStep
 from clika_cpu.jit.steps.gemm import GemmStep
 

@@ -6,17 +6,15 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from clika_core.backend import Array, Device, WeightPacker
+from clika_core.backend import Array, Device
 from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32
 from clika_cpu.jit.cook_toom import CookToom
-from clika_cpu.jit.filter_survey import channel_gains
-from clika_cpu.jit.runtime.memory import weight_zeros
-from clika_cpu.jit.runtime.workers import usable_threads
 from clika_cpu.jit.subnormals import lift
+from clika_cpu.loader.memory import weight_zeros
+from clika_cpu.loader.workers import usable_threads
 
 # Smaller weights stay in cache anyway, so storing them narrower would only cost the widening.
 NARROWED_BYTES = 128 << 10
@@ -195,7 +193,3 @@ def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:
     packed = weight_zeros(weights.shape, dtype)
     packed[...] = weights
     return packed.reshape(-1)
-
-
-_PACKERS: list[Callable[..., Any]] = [panels, lifted_panels, byte_panels, winograd, channel_gains, gates, dense]
-PACKERS = [WeightPacker(f"jit.{function.__name__}", function) for function in _PACKERS]

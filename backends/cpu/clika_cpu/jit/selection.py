@@ -32,9 +32,9 @@ from clika_core.loops import (
 )
 from clika_cpu.jit.codegen.kernel import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
+from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
-from clika_cpu.jit.runtime.program import Entry
 from clika_cpu.jit.steps.attention import AttentionStep
 from clika_cpu.jit.steps.block_quantized import BlockQuantizedMatMul
 from clika_cpu.jit.steps.forest import forest_step

@@ -31,6 +31,11 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def elf_triple(self) -> str:
+        """The linker reads ELF, whatever the system's own format is."""
+        return f"{'x86_64' if self.is_x86 else 'aarch64'}-unknown-linux-gnu"
+
+    @property
     def is_supported(self) -> bool:
         return self.has("avx2", "fma", "f16c") if self.is_x86 else self.triple.startswith(("aarch64", "arm64"))
 
@@ -77,7 +82,11 @@ class Target:
     def feature_string(self) -> str:
         """A virtual machine may hide features that the CPU's name implies, so those are switched off by name."""
         absent = sorted(_IMPLIED - self.features) if self.is_x86 else []
-        return ",".join([*(f"-{name}" for name in absent), *(f"+{name}" for name in sorted(self.features))])
+        # Apple and Microsoft keep this register for themselves.
+        reserved = [] if self.is_x86 or "linux" in self.triple else ["reserve-x18"]
+        return ",".join(
+            [*(f"-{name}" for name in absent), *(f"+{name}" for name in [*sorted(self.features), *reserved])]
+        )
 
 
 _IMPLIED = {

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import attrs
 import numpy as np
 
 from clika_core import ClikaError
-from clika_core.backend import Device, KernelSet, Node, Partition, PartitionCompiler, StepTime, Value
+from clika_core.backend import Device, KernelSet, Node, Partition, ProgramImage, Value
 from clika_core.loops import Builder, LoopKernel, Tensor, View, dims, expr, where
 from clika_cpu.jit.codegen.values import F32, F64
-from clika_cpu.jit.runtime.program import Entry, NativeProgram
+from clika_cpu.jit.image.entries import Entry
+from clika_cpu.jit.image.writer import write_image
 from clika_cpu.jit.steps.forest import forest_step, refusal
 from clika_cpu.jit.target import Target
 from clika_cpu.kernels.ml import DOMAIN
 from clika_cpu.kernels.ml.forest import Forest, parse_forest
 from clika_cpu.kernels.ml.scores import TRANSFORMS, Transform
 from clika_cpu.kernels.ml.trees import TREE_OPERATORS, Finisher, finisher
+from clika_cpu.loader.ensembles import stored
 
 _LOWERED_TRANSFORMS = [TRANSFORMS[name] for name in ("NONE", "LOGISTIC", "SOFTMAX")]
 _parsed: weakref.WeakKeyDictionary[Node, tuple[Forest, Finisher]] = weakref.WeakKeyDictionary()
@@ -93,36 +94,31 @@ class Trees(LoopKernel):
         return [self.x]
 
 
-def tree_compiler_for(target: Target, priority: int = 9) -> PartitionCompiler:
-    def declines(node: Node, device: Device) -> str | None:
-        is_ours = node.domain == DOMAIN and node.op_type in TREE_OPERATORS and target.is_supported
-        return _unwalkable(node) if is_ours else "no generated kernel"
-
-    return PartitionCompiler("jit", declines, lambda partition: _Ensembles(partition, target), priority)
+def declines(node: Node, device: Device) -> str | None:
+    is_ours = node.domain == DOMAIN and node.op_type in TREE_OPERATORS and Target.host().is_supported
+    return _unwalkable(node) if is_ours else "no generated kernel"
 
 
-class _Ensembles:
-    def __init__(self, partition: Partition, target: Target) -> None:
-        self._inputs, self._outputs = partition.inputs, partition.outputs
-        self._parts = [(node, *self._compile(node, partition, target)) for node in partition.nodes]
+def compile_partition(partition: Partition) -> ProgramImage:
+    """An image for `loader.ensembles`, of nodes whose endings need numpy."""
+    tensors: list[Value | None] = list(partition.inputs)
+    ensembles, steps = [], []
+    for node in partition.nodes:
+        forest, finish = _parse(node)
+        del _parsed[node]
+        scores = _compile_scores(node, forest, partition)
+        ensembles.append(
+            {"input": tensors.index(node.inputs[0]), "scores": scores.contents, "finisher": stored(finish)}
+        )
+        steps += scores.steps
+        tensors += [*node.outputs, None][: 1 if finish.labels is None else 2]
+    return ProgramImage({"ensembles": ensembles, "outputs": [tensors.index(x) for x in partition.outputs]}, steps)
 
-    @staticmethod
-    def _compile(node: Node, partition: Partition, target: Target) -> tuple[NativeProgram, Finisher]:
-        x, (forest, finish) = node.inputs[0], _parsed.pop(node)
-        assert x is not None and x.dtype is not None and x.shape is not None
-        rows, scores = View.new(x.dtype, x.shape), View.new(F64, (x.shape[0], forest.leaf_weights.shape[1]))
-        entry = Entry([forest_step(forest, rows, scores, partition.options.threads or 1)], [node])
-        own = attrs.evolve(partition, inputs=[x], outputs=[Value("scores", F64, scores.shape)])
-        program = NativeProgram(own, [entry], [rows.buffer, scores.buffer], target)
-        return program, finish
 
-    def steps(self) -> Sequence[tuple[str, Sequence[Node]]]:
-        return [step for _, program, _ in self._parts for step in program.steps()]
-
-    def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
-        values: dict[Value | None, Any] = dict(zip(self._inputs, inputs, strict=True))
-        for node, program, finish in self._parts:
-            x = values[node.inputs[0]]
-            with np.errstate(all="ignore"):
-                values.update(zip(node.outputs, finish(program([x], sizes, times)[0], x.dtype), strict=False))
-        return [values[output] for output in self._outputs]
+def _compile_scores(node: Node, forest: Forest, partition: Partition) -> ProgramImage:
+    x = node.inputs[0]
+    assert x is not None and x.dtype is not None and x.shape is not None
+    rows, scores = View.new(x.dtype, x.shape), View.new(F64, (x.shape[0], forest.leaf_weights.shape[1]))
+    entry = Entry([forest_step(forest, rows, scores, partition.options.threads or 1)], [node])
+    own = attrs.evolve(partition, inputs=[x], outputs=[Value("scores", F64, scores.shape)])
+    return write_image(own, [entry], [rows.buffer, scores.buffer], Target.host())

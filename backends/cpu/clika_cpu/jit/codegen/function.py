@@ -12,8 +12,6 @@ import numpy as np
 from clika_cpu.jit.codegen.values import BOOL, I32, I64, Index, Number, Pointer, Value, literal, mangled, type_name
 from clika_cpu.jit.target import Target
 
-#: In int64 words: far enough apart that two threads never share a cache line, or a prefetched pair.
-SPACING = 16
 PATIENT_SPINS = 4096
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import enum
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
@@ -14,24 +13,14 @@ from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Function
 from clika_cpu.jit.codegen.values import BOOL, F32, I64, U8, Index, Pointer, Value
 from clika_cpu.jit.target import Target
+from clika_cpu.loader.layout import SCRATCH_BYTES, Outcome
 
-#: Each thread has this much memory of its own for a task to use.
-SCRATCH_BYTES = 4 << 20
 #: A step of fewer cycles stays on one thread, since sharing it would cost more than it saves.
 SHARED_CYCLES = 4000
 #: Enough to even out the threads, and few enough to stay cheap.
 TASKS_PER_THREAD = 4
 #: At these, whole vectors and a shuffle are quicker than a gather.
 NEAR_STRIDES = (-1, 2, 3, 4)
-
-
-class Outcome(enum.IntEnum):
-    """How a walk over steps ends. A step may report the last one."""
-
-    FINISHED = 0
-    PAUSED = 1
-    NOT_CONTIGUOUS = 2
-    BAD_INDEX = 3
 
 
 class Step(abc.ABC):
@@ -143,7 +132,7 @@ class Kernel(Function):
 
     def report_bad_index(self, index: Value, size: Value) -> None:
         status = self.pointer(self._arguments[0])
-        with self.when(status.compare_exchange(0, Outcome.BAD_INDEX.value)):
+        with self.when(status.compare_exchange(0, Outcome.BAD_INDEX)):
             status[1], status[2] = index, size
 
 

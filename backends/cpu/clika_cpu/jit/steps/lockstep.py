@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from clika_cpu.jit.codegen.function import SPACING, Function
+from clika_cpu.jit.codegen.function import Function
 from clika_cpu.jit.codegen.values import Index, Pointer
+from clika_cpu.loader.layout import SPACING
 
 
 def counter_words(members: int) -> int:

@@ -10,13 +10,14 @@ import attrs
 import numpy as np
 
 from clika_core.loops import Convolution, Dim, Shape, Store, View, Window, dims
-from clika_cpu.jit.codegen.kernel import SCRATCH_BYTES, Kernel, Step, ceildiv, finish, product
+from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish, product
 from clika_cpu.jit.codegen.values import BF16, BOOL, F32, I64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, Lookahead
 from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, panel_columns, panel_vectors, row_tiles, streamed
 from clika_cpu.jit.steps.winograd_fallback import RangeTest, TiledInput, convolve_directly, flat_position
 from clika_cpu.jit.target import Target
+from clika_cpu.loader.layout import SCRATCH_BYTES
 
 # A block's transformed inputs and products share the second-level cache with the weights that stream through it.
 BLOCK_BYTES = 400 << 10

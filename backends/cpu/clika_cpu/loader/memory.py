@@ -11,26 +11,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clika_core.backend import Array, Weights
+from clika_core.backend import Array
+from clika_cpu.loader.system import anonymous_pages
 
 HUGE_PAGE = 2 << 20
 SLAB_BYTES = 32 << 20
 #: Smaller outputs come straight from numpy, whose allocator keeps them warm.
-POOLED_BYTES = 64 << 10
+REUSED_BYTES = 64 << 10
 #: The runs after which memory that none of them needed is given back.
 PATIENCE = 16
 
 
-def _map(size: int) -> mmap.mmap:
-    try:
-        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot allocate {size} bytes") from error
-
-
 def _block(size: int, *, huge_from: int = 0) -> Array:
     """Zeroed bytes that start on a huge page's boundary."""
-    pages = _map(size + 2 * HUGE_PAGE)
+    pages = anonymous_pages(size + 2 * HUGE_PAGE)
     whole = np.frombuffer(pages, np.uint8)
     skip = -whole.ctypes.data % HUGE_PAGE
     if size - huge_from >= HUGE_PAGE // 2:
@@ -47,7 +41,7 @@ class _Slabs:
 
     def zeros(self, shape: Sequence[int], dtype: np.dtype) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < POOLED_BYTES:
+        if size < REUSED_BYTES:
             small = np.zeros(size + 64, np.uint8)
             return small[-small.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
         whole, start, end = None, 0, 0
@@ -68,7 +62,7 @@ weight_zeros = _Slabs().zeros
 
 
 class _Lease(np.ndarray):
-    """The base of a pooled output. It hands its pages back when the last view of them dies."""
+    """The base of a large output. It hands its pages back when the last view of them dies."""
 
     home: tuple[weakref.ref[Memory], mmap.mmap]
 
@@ -97,7 +91,7 @@ class Memory:
         return _block(size + (size - scratch) // 4, huge_from=scratch)
 
     def output(self, shape: Sequence[int], dtype: np.dtype, size: int) -> Array:
-        if size < POOLED_BYTES:
+        if size < REUSED_BYTES:
             return np.empty(shape, dtype)
         step = 1 << (size.bit_length() - 3)
         capacity = -(-size // step) * step
@@ -105,7 +99,7 @@ class Memory:
         try:
             pages = self.spare[capacity].pop()
         except LookupError:
-            pages = _map(capacity)
+            pages = anonymous_pages(capacity)
         lease = _Lease(capacity, np.uint8, pages)
         lease.home = weakref.ref(self), pages
         return np.ndarray(shape, dtype, lease)
@@ -138,11 +132,3 @@ class Memory:
             for _ in range(len(self.arenas)):
                 if len(arena := self.arenas.pop(0)) <= 2 * usual + SLAB_BYTES:
                     self.arenas.append(arena)
-
-
-_memories: weakref.WeakKeyDictionary[Weights, Memory] = weakref.WeakKeyDictionary()
-
-
-def memory_of(weights: Weights) -> Memory:
-    """All the programs of a graph share its weights, and so, by that key, its memory."""
-    return _memories.setdefault(weights, Memory())

@@ -69,7 +69,7 @@ class _Emission(threading.Thread):
 def _cleaned(source: str, target: Target, machine: Any) -> Any:
     """The generators write the vector code themselves, so a few clean-up passes are enough."""
     module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple, module.data_layout = target.elf_triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -86,4 +86,4 @@ def _take_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     options = {"cpu": target.cpu, "features": target.feature_string, "opt": 2, "reloc": "pic", "codemodel": "small"}
-    return llvm.Target.from_triple(target.triple).create_target_machine(**options)
+    return llvm.Target.from_triple(target.elf_triple).create_target_machine(**options)

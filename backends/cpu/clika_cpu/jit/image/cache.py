@@ -1,0 +1,51 @@
+"""Keeps the object files of kernels, in memory and on disk."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from clika_core.backend import DiskCache, hold_across_fork
+from clika_cpu.jit.image import objects
+from clika_cpu.jit.target import Target
+
+MAX_IN_MEMORY = 2048
+
+_disk = DiskCache("cpu")
+_in_memory: OrderedDict[tuple[str, Target], bytes] = OrderedDict()
+_lock = threading.RLock()
+# A child forked in the middle of a compilation would hang in LLVM.
+hold_across_fork(_lock)
+hold_across_fork(llvm.ffi.lib._lock)
+
+
+def object_files(generators: Mapping[str, Callable[[], str]], target: Target, threads: int = 1) -> dict[str, bytes]:
+    """For each description of a module, its object file. Its generator runs only if no cache has the file."""
+    with _lock:
+        heading = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string} {target.product_type}\n"
+        known = {text: _in_memory.get((text, target)) or _disk.get(heading + text) for text in generators}
+        files = {text: code for text, code in known.items() if code}
+        missing = [text for text in generators if text not in files]
+        compiled = objects.compile_all((generators[text]() for text in missing), target, threads)
+        for text, code in zip(missing, compiled, strict=True):
+            _disk.put(heading + text, code)
+            files[text] = code
+        for text, code in files.items():
+            _in_memory[text, target] = code
+            _in_memory.move_to_end((text, target))
+        while len(_in_memory) > MAX_IN_MEMORY:
+            _in_memory.popitem(last=False)
+        return files
+
+
+@functools.cache
+def _generator_version() -> str:
+    sources = sorted([*(jit := Path(__file__).parent.parent).rglob("*.py"), jit.parent / "loader" / "layout.py"])
+    return llvmlite.__version__ + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,0 +1,107 @@
+"""Makes a partition's image from its entries. The contents are:
+
+- `code` and `scheduler`: linked machine code. The first has the kernels, and the second is the same in every image.
+- `table`, `relocations` and `weights`: the entries, which of their words need an address, and the arrays addressed.
+- `sizes`: the program that computes a run's values.
+- `outputs`, `arena_bytes`, `largest_output_bytes`, `most_operations` and `costs`: positions in those values.
+- `order`: for each step as the table numbers it, its place in the image's `steps`.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clika_core.backend import Partition, ProgramImage, Value
+from clika_core.loops import Buffer, Dim, Signature, dims, plan_memory
+from clika_cpu.jit.codegen.function import module_text
+from clika_cpu.jit.codegen.kernel import Kernel, Step
+from clika_cpu.jit.image import cache, scheduler
+from clika_cpu.jit.image.entries import Entry
+from clika_cpu.jit.image.linker import Linker
+from clika_cpu.jit.image.sizes import SizeWriter
+from clika_cpu.jit.image.table import TableWriter
+from clika_cpu.jit.target import Target
+from clika_cpu.loader.workers import usable_threads
+
+#: One element of a loop counts as this many operations.
+ELEMENT_OPERATIONS = 64
+_SCHEDULER = "scheduler"
+
+
+def write_image(
+    partition: Partition, entries: Sequence[Entry], external: Sequence[Buffer], target: Target
+) -> ProgramImage:
+    """`external` has the buffers of the partition's inputs, then those of its outputs."""
+    signatures = [[Signature(step) for step in entry.steps] for entry in entries]
+    steps = {
+        signature.text: (step, signature)
+        for entry, group in zip(entries, signatures, strict=True)
+        for step, signature in zip(entry.steps, group, strict=True)
+    }
+    code, scheduler_code, kernels = _machine_code(steps, target, usable_threads(partition.options.threads or 1))
+
+    outside = set(external)
+    used = ([buffer for signature in group for buffer, _ in signature.pointers] for group in signatures)
+    plan = plan_memory([[b for b in buffers if b not in outside and b.constant is None] for buffers in used])
+    sizes = SizeWriter()
+    table = TableWriter(external, plan, partition.weights, sizes)
+    for number, (entry, group) in enumerate(zip(entries, signatures, strict=True)):
+        calls = [(kernels[signature.text], signature) for signature in group]
+        if len(calls) == 1:
+            table.call(number, *calls[0])
+        else:
+            table.call_several(number, scheduler_code["exports"]["chained" if entry.is_chain else "together"], calls)
+
+    outputs = [_output(value, sizes) for value in partition.outputs]
+    output_bytes = [size for *_, size in outputs]
+    costs = [sizes.dim(cost) for entry in entries for cost in (entry.flops, entry.bytes)]
+    # Copies and casts come first, since a node is reported by the last step that has it.
+    reported = sorted(range(len(entries)), key=lambda i: {"elementwise": 0, "reduce": 1}.get(entries[i].name, 2))
+    contents = {
+        "code": code,
+        "scheduler": scheduler_code,
+        **table.contents(),
+        "outputs": outputs,
+        "largest_output_bytes": sizes.largest(output_bytes),
+        "most_operations": sizes.largest(sizes.dim(count) for entry in entries for count in _operations(entry)),
+        "costs": array.array("q", costs).tobytes(),
+        "order": np.argsort(reported).tolist(),
+        "sizes": sizes.contents(total_bytes=sizes.sum([table.arena_bytes, *output_bytes])),
+    }
+    return ProgramImage(contents, [(entries[i].name, entries[i].nodes) for i in reported])
+
+
+def source_of(step: Step, signature: Signature, target: Target) -> str:
+    step.emit(kernel := Kernel(signature, target))
+    text = module_text(kernel)
+    # A kernel and its values form cycles, which would hold the step's weights after the graph is closed.
+    vars(kernel).clear()
+    return text
+
+
+def _machine_code(
+    steps: Mapping[str, tuple[Step, Signature]], target: Target, threads: int
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, int]]:
+    """The kernels' linked code, the scheduler's, and each kernel's offset by its signature's text."""
+    generators = {text: functools.partial(source_of, *step, target) for text, step in steps.items()}
+    objects = cache.object_files({_SCHEDULER: lambda: scheduler.source(target), **generators}, target, threads)
+    kernels, own = Linker(), Linker()
+    offsets = {text: kernels.add(objects[text])["kernel"] for text in steps}
+    return kernels.contents({}), own.contents(own.add(objects[_SCHEDULER])), offsets
+
+
+def _output(value: Value, sizes: SizeWriter) -> tuple[tuple[int, ...], np.dtype, int]:
+    """Its shape, type and bytes."""
+    shape, dtype = tuple(map(sizes.dim, value.shape or ())), np.dtype(value.dtype)
+    return shape, dtype, sizes.product([*shape, sizes.dim(dtype.itemsize)])
+
+
+def _operations(entry: Entry) -> list[Dim]:
+    if entry.flops != 0:
+        return [entry.flops]
+    return [dims.product(getattr(step, "shape", ())) * ELEMENT_OPERATIONS for step in entry.steps]

@@ -1,1 +1,0 @@
-"""What runs the generated code: linking, the worker pool, the step table and memory."""

@@ -1,0 +1,165 @@
+"""A loaded image: a table of steps that native code walks, with no Python between them."""
+
+from __future__ import annotations
+
+import array
+import functools
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clika_core.backend import Array, LoadContext, Node, ProgramImage, StepTime, invalid
+from clika_cpu.loader import interpreter
+from clika_cpu.loader.layout import RESERVED_BYTES, Header, Outcome, Table
+from clika_cpu.loader.memory import REUSED_BYTES, Memory
+from clika_cpu.loader.sizes import SizeProgram
+from clika_cpu.loader.system import MappedCode
+from clika_cpu.loader.workers import WORKERS, Walk, scheduler_of, usable_threads, walk_aside
+
+MAX_KEPT_SIZES = 64
+#: A step of this many operations may take longer than Ctrl-C should.
+LONG_STEP = 1 << 34
+
+
+class SizedCall:
+    """All that a call needs which depends on the sizes."""
+
+    __slots__ = ("address", "arena_bytes", "outputs", "sizes", "small_outputs", "values", "walk")
+
+    sizes: Mapping[str, int]
+    values: array.array[int]
+    #: Of the values.
+    address: int
+    arena_bytes: int
+    #: The shape, type and bytes of each.
+    outputs: Sequence[tuple[tuple[int, ...], np.dtype, int]]
+    #: The shape and type of each, if numpy may allocate them all.
+    small_outputs: Sequence[tuple[tuple[int, ...], np.dtype]] | None
+    walk: Walk
+
+
+def relocated_table(contents: Mapping[str, Any], origins: Sequence[int], board: int, threads: int) -> Array:
+    """An image's table as a walk reads it. `origins` has the addresses that `layout.Origin` numbers."""
+    table = np.frombuffer(contents["table"], np.int64).copy()
+    positions, relative_to = np.frombuffer(contents["relocations"], np.int64).reshape(-1, 2).T
+    table[positions] += np.array(origins, np.int64)[relative_to]
+    table[Table.BOARD], table[Table.THREADS] = board, threads
+    table[Table.TUPLE_ITEMS] = interpreter.TUPLE_ITEMS
+    table[Table.ARRAY_DATA], table[Table.ARRAY_FLAGS] = interpreter.ARRAY_DATA, interpreter.ARRAY_FLAGS
+    return table
+
+
+class NativeProgram:
+    """`jit/image/writer.py` describes the image. A call holds the program, so its code is never freed under a run."""
+
+    def __init__(self, image: ProgramImage, context: LoadContext) -> None:
+        self._contents = contents = image.contents
+        self._steps = image.steps
+        self._memory: Memory = context.shared.setdefault("cpu.memory", Memory())
+        self._threads = usable_threads(context.threads)
+        self._scheduler, self._code = scheduler_of(contents["scheduler"]), MappedCode(contents["code"])
+        self._walk = self._scheduler.walk
+        origins = [self._code.address, self._scheduler.address, *(x.ctypes.data for x in contents["weights"])]
+        self._table = relocated_table(contents, origins, WORKERS.board, self._threads)
+        self._size_program = SizeProgram(contents["sizes"], self._table.ctypes.data, self._scheduler)
+        self._calls: dict[int, SizedCall] = {}
+        self._memory.programs += 1
+
+    def steps(self) -> Sequence[tuple[str, Sequence[Node]]]:
+        return self._steps
+
+    def memory_needed(self, sizes: Mapping[str, int]) -> int:
+        call = self._calls.get(id(sizes)) or self._sized_call(sizes)
+        return call.arena_bytes - RESERVED_BYTES + sum(size for *_, size in call.outputs)
+
+    def run_into(
+        self,
+        inputs: Sequence[Any],
+        sizes: Mapping[str, int],
+        times: list[StepTime] | None,
+        buffers: Sequence[Any] | None = None,
+    ) -> list[Any]:
+        call = self._calls.get(id(sizes)) or self._sized_call(sizes)
+        memory, needed = self._memory, call.arena_bytes
+        if buffers is not None:
+            outputs = [
+                x
+                if isinstance(x, np.ndarray) and x.shape == shape and x.dtype == dtype and x.flags.carray
+                else memory.output(shape, dtype, size)
+                for x, (shape, dtype, size) in zip(buffers, call.outputs, strict=True)
+            ]
+        elif call.small_outputs is None:
+            outputs = list(itertools.starmap(memory.output, call.outputs))
+        else:
+            outputs = list(itertools.starmap(np.empty, call.small_outputs))
+        try:
+            arena = memory.arenas.pop()
+        except IndexError:
+            arena = None
+        if arena is None or len(arena) < needed:
+            del arena
+            arena = memory.new_arena(needed, RESERVED_BYTES)
+        if WORKERS.threads < self._threads:
+            WORKERS.grow(self._threads, self._scheduler)
+        arrays = (arena, *inputs, *outputs)
+        if times is not None:
+            self._measure(call, arrays, times)
+        elif outcome := call.walk(call.address, arrays, Table.FIRST_ENTRY, 0):
+            self._carry_on(outcome, call, arrays, 0)
+        memory.arenas.append(arena)
+        if needed > memory.peak:
+            memory.raise_peak(needed)
+        memory.countdown -= 1
+        if memory.countdown < 0:
+            memory.review()
+        return outputs
+
+    __call__ = run_into
+
+    def _sized_call(self, sizes: Mapping[str, int]) -> SizedCall:
+        contents, call = self._contents, SizedCall()
+        call.sizes = sizes
+        call.values = values = self._size_program.values(sizes)
+        call.address = values.buffer_info()[0]
+        call.arena_bytes = RESERVED_BYTES + values[contents["arena_bytes"]]
+        value_at = values.__getitem__
+        call.outputs = [
+            (tuple(map(value_at, shape)), dtype, values[size]) for shape, dtype, size in contents["outputs"]
+        ]
+        are_small = values[contents["largest_output_bytes"]] < REUSED_BYTES
+        call.small_outputs = [output[:2] for output in call.outputs] if are_small else None
+        call.walk = self._walk
+        if values[contents["most_operations"]] >= LONG_STEP:
+            call.walk = functools.partial(walk_aside, self._walk, (values, self._table, self._code, contents))
+        if len(self._calls) >= MAX_KEPT_SIZES:
+            self._calls.clear()
+        self._calls[id(sizes)] = call  # The call holds `sizes`, so its id stays its own.
+        return call
+
+    def _carry_on(self, outcome: int, call: SizedCall, arrays: tuple[Array, ...], clock: int) -> None:
+        header = arrays[0][: 8 * Header.WORDS].view(np.int64)
+        if outcome == Outcome.NOT_CONTIGUOUS:
+            arrays = tuple(np.asarray(x, order="C") for x in arrays)
+            outcome = call.walk(call.address, arrays, Table.FIRST_ENTRY, clock)
+        while outcome == Outcome.PAUSED:
+            outcome = call.walk(call.address, arrays, int(header[Header.RESUME]), clock)
+        if outcome == Outcome.BAD_INDEX:
+            _, nodes = self._steps[self._contents["order"][header[Header.STEP]]]
+            readers = [node for node in nodes if "Gather" in node.op_type or "Embed" in node.op_type] or nodes
+            index, size = header[Header.REPORT + 1 : Header.REPORT + 3]
+            raise invalid(f"{' or '.join(map(str, readers))}: index {index} is out of range for a size of {size}")
+
+    def _measure(self, call: SizedCall, arrays: tuple[Array, ...], times: list[StepTime]) -> None:
+        order, costs = self._contents["order"], self._contents["costs"]
+        stamps = np.zeros((len(order), 2), np.int64)
+        origin = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
+        clock = stamps.ctypes.data
+        self._carry_on(call.walk(call.address, arrays, Table.FIRST_ENTRY, clock), call, arrays, clock)
+        positions = np.frombuffer(costs, np.int64).reshape(-1, 2).tolist()
+        for step, (start, end), (flops, moved) in zip(order, (stamps / 1e9).tolist(), positions, strict=True):
+            name, nodes = self._steps[step]
+            cost = call.values[flops], call.values[moved]
+            times.append(StepTime(f"jit:{name}", nodes, origin + start, end - start, *cost))

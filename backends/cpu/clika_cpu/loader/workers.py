@@ -1,0 +1,87 @@
+"""The scheduler's code, and the process's workers: native threads, which never touch the interpreter."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from clika_cpu.loader import system
+from clika_cpu.loader.layout import SCRATCH_BYTES, Board, Seat
+
+MAX_THREADS = 1024
+_BOARD_WORDS = Board.SEATS + MAX_THREADS * Seat.WORDS
+
+Walk = Callable[[int, tuple[Any, ...], int, int], int]
+
+_WORD = ctypes.c_int64
+_WALK = ctypes.CFUNCTYPE(_WORD, _WORD, ctypes.py_object, _WORD, _WORD)
+# It is over in microseconds, so it keeps the GIL.
+_EVALUATE = ctypes.PYFUNCTYPE(_WORD, _WORD, ctypes.c_char_p, _WORD)
+
+
+def usable_threads(wanted: int) -> int:
+    """More threads than processors could only wait for each other."""
+    return min(wanted, system.processor_count(), MAX_THREADS)
+
+
+def walk_aside(walk: Walk, memory: object, values: int, arrays: tuple[Any, ...], first: int, times: int) -> int:
+    """Walk on another thread, so that Ctrl-C need not wait for a long step.
+
+    An abandoned walk ends with that step, and keeps `memory` alive until then. It could not keep `times` so.
+    """
+    if times or threading.current_thread() is not threading.main_thread():
+        return walk(values, arrays, first, times)
+    import queue
+
+    outcome: queue.SimpleQueue[int] = queue.SimpleQueue()
+    threading.Thread(target=lambda _: outcome.put(walk(values, arrays, first, 0)), args=[memory], daemon=True).start()
+    return outcome.get()
+
+
+class Scheduler:
+    """The code of `jit/image/scheduler.py`. It is never freed, since the workers live in it."""
+
+    def __init__(self, linked: Mapping[str, Any]) -> None:
+        system.keep_for_ever(code := system.MappedCode(linked))
+        self.address, self.work = code.address, code.exports["work"]
+        self.walk: Walk = _WALK(code.exports["walk"])
+        self.evaluate: Callable[[int, bytes, int], int] = _EVALUATE(code.exports["evaluate"])
+
+
+class Workers:
+    def __init__(self) -> None:
+        self.board = system.allocate_for_ever(8 * _BOARD_WORDS)
+        self._words = (_WORD * _BOARD_WORDS).from_address(self.board)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """A child process has none of the workers, and starts its own when it first needs them."""
+        ctypes.memset(self.board, 0, 8 * (Board.SEATS + Seat.WORDS))
+        self._lock = threading.Lock()
+        #: With the calling thread.
+        self.threads = 1
+
+    def grow(self, threads: int, scheduler: Scheduler) -> None:
+        """If the system refuses a thread, the others take its share."""
+        with self._lock:
+            for index in range(self.threads, threads):
+                seat = Board.SEATS + index * Seat.WORDS
+                start = self.board + 8 * seat
+                ctypes.memset(start, 0, 8 * Seat.WORDS)
+                self._words[seat + Seat.INDEX], self._words[seat + Seat.BOARD] = index, self.board
+                self._words[seat + Seat.SCRATCH] = system.allocate_for_ever(SCRATCH_BYTES)
+                system.start_native_thread(scheduler.work, start, start + 8 * Seat.MUTEX, start + 8 * Seat.CONDITION)
+                self.threads = index + 1
+
+
+WORKERS = Workers()
+_schedulers: dict[bytes, Scheduler] = {}
+
+
+def scheduler_of(linked: Mapping[str, Any]) -> Scheduler:
+    """Each image carries the scheduler, but a process maps it once."""
+    return _schedulers.get(linked["bytes"]) or _schedulers.setdefault(linked["bytes"], Scheduler(linked))
