@@ -15,7 +15,10 @@ class ShapeError(Exception):
 
 
 class Undecided(Exception):
-    """The node's result cannot be described before the run."""
+    """Raised by a shape rule, or for it by the `Context`, when the node's results cannot be described before the run.
+
+    It is no error: a kernel computes the node, and the nodes after it are planned from what that kernel returns.
+    """
 
 
 class Assumptions:
@@ -75,7 +78,7 @@ class Assumptions:
         return None if isinstance(value, Sym) else value
 
     def at_most(self, a: Dim, b: Dim, *, usually: bool = True) -> bool:
-        """Whether a <= b."""
+        """Whether a <= b. The plan then serves only runs that agree. `usually` answers when no run is at hand."""
         gap = self.resolve(b - a)
         if dims.at_most(0, gap):
             return True
@@ -89,6 +92,7 @@ class Assumptions:
         return holds
 
     def equal(self, a: Dim, b: Dim, *, usually: bool = True) -> bool:
+        """Whether a == b. The plan then serves only runs that agree. `usually` answers when no run is at hand."""
         a, b = self.resolve(a), self.resolve(b)
         if a == b:
             return True
@@ -115,11 +119,13 @@ class Assumptions:
         return a == b or (not self.sound and self.hint(a - b) in (0, None) and self.equal(a, b))
 
     def require_at_most(self, a: Dim, b: Dim, problem: str) -> None:
-        if not (not dims.at_most(b + 1, a) if self.sound else self.at_most(a, b)):
+        """Refuse the node, with `problem` as the message, unless a <= b."""
+        is_violated = dims.at_most(b + 1, a) if self.sound else not self.at_most(a, b)
+        if is_violated:
             raise ShapeError(problem)
 
     def require_equal(self, a: Dim, b: Dim, what: str) -> Dim:
-        """The size that both are in a valid run."""
+        """Refuse the node unless a == b, and give the simpler of the two. `what` names them in the message."""
         if self.sound and isinstance(a - b, Sym):
             return b if isinstance(a, Sym) and not isinstance(b, Sym) else a
         if not self.equal(a, b):
@@ -141,6 +147,7 @@ class Assumptions:
         return value
 
     def show(self, *shape: Dim) -> str:
+        """Sizes for a message: their values in the run at hand, or question marks."""
         return ", ".join("?" if (hint := self.hint(dim)) is None else str(hint) for dim in shape)
 
     def _guard(self, dim: Dim, relation: str) -> None:

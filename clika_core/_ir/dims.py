@@ -37,7 +37,11 @@ Term: TypeAlias = tuple[Atom, ...]
 
 
 class Sym:
-    """A dimension that is known only at run time. `==` compares forms, never values."""
+    """A size that is known only in a run: a polynomial over symbols, floor divisions, minima and maxima.
+
+    `+ - * // %` give new sizes. `==` compares forms, never values, and `bool` raises TypeError: ask the `Context` in a
+    shape rule, or `dims.at_most` elsewhere. `text` is Python source, and `low` and `high` bound the value.
+    """
 
     __slots__ = ("high", "low", "terms", "text")
 
@@ -120,6 +124,7 @@ def symbol(name: str, low: float = 0, high: float = LARGEST_SIZE) -> Sym:
 
 
 def bounds(dim: Dim) -> tuple[float, float]:
+    """The least and the greatest value that a size can have."""
     return (dim.low, dim.high) if isinstance(dim, Sym) else (dim, dim)
 
 
@@ -149,18 +154,22 @@ def at_most(a: Dim, b: Dim, splits: int = _MAX_CASE_SPLITS) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
+    """The smaller of two sizes."""
     return a if at_most(a, b) else b if at_most(b, a) else _extreme(min, a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
+    """The larger of two sizes."""
     return b if at_most(a, b) else a if at_most(b, a) else _extreme(max, a, b)
 
 
 def ceildiv(a: Dim, b: Dim) -> Dim:
+    """a / b rounded up, for a positive b."""
     return (a + b - 1) // b
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    """The product of sizes; 1 for none."""
     result: Dim = 1
     for dim in dims:
         result = result * dim
@@ -190,6 +199,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def symbols_of(dim: Dim) -> set[str]:
+    """The names of the symbols that a size depends on."""
     names = set()
     for term in _terms(dim):
         for atom in term:

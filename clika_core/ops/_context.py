@@ -15,7 +15,10 @@ from clika_core._ir.nodes import Value
 
 @attrs.frozen
 class Fact:
-    """An input whose type and shape are known."""
+    """What a shape rule knows about an input: its `dtype`, and its `shape` of numbers and symbolic sizes.
+
+    `value.constant` is the input's array if it is a weight, and else None.
+    """
 
     dtype: np.dtype
     shape: Shape
@@ -28,33 +31,41 @@ class Fact:
 
 @attrs.frozen
 class Inferred:
-    """The type and shape of each output, and the keywords that the node's lowering takes."""
+    """What a shape rule returns: a pair of type and shape for each of the `outputs`, and the keywords for the lowering.
+
+    `result` makes one for a single output. If the node has more outputs than are described, a kernel computes it.
+    """
 
     outputs: Sequence[tuple[np.dtype, Shape]]
     resolved: dict[str, Any] = attrs.Factory(dict)
 
 
 def result(dtype: Any, shape: Sequence[Dim], /, **resolved: Any) -> Inferred:
+    """What a shape rule returns for one output of this type and shape. The lowering gets `resolved` as keywords."""
     return Inferred([(np.dtype(dtype), tuple(shape))], resolved)
 
 
 def check(condition: bool, problem: str) -> None:
+    """In a shape rule: refuse the node as INVALID_ARGUMENT, with `problem` as the message, unless `condition` holds."""
     if not condition:
         raise ShapeError(problem)
 
 
 def axis_of(axis: int, rank: int) -> int:
+    """In a shape rule: an axis that may count from the end, counted from 0. One out of range refuses the node."""
     check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 
 def axes_of(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """`axis_of` for several axes, in their order. Naming an axis twice refuses the node."""
     positive = tuple(axis_of(axis, rank) for axis in axes)
     check(len(set(positive)) == len(positive), f"axes {list(axes)} name an axis twice")
     return positive
 
 
 def common_type(*inputs: Fact | None) -> np.dtype:
+    """In a shape rule: the type of all the inputs that are not None. Different types refuse the node."""
     first, *others = [x.dtype for x in inputs if x is not None]
     for other in others:
         if other != first:
@@ -79,12 +90,19 @@ def only_absent(*inputs: Fact | None) -> None:
 
 
 class Context(Assumptions):
-    """The assumptions, and access to the elements of small integer inputs."""
+    """What a shape rule asks about sizes, and about the elements of small integer inputs.
+
+    A size may be symbolic, so Python's comparisons cannot decide about it. Each answer that is not proved leaves a
+    guard, and a run that fails a guard gets another plan. Any method may raise `Undecided`, which the rule lets pass.
+
+    With `sound`, the rule runs for the optimizer, where no guard can be left: only proved answers are given.
+    """
 
     #: Makes symbols of the elements of a value that is computed from data.
     read: Callable[[Value], None]
 
     def elements(self, x: Fact) -> list[Dim]:
+        """The elements of an integer or bool input of up to 64 elements, flattened, as sizes."""
         if x.dtype.kind not in "iub":
             raise Undecided
         if x.value.constant is not None:
@@ -95,14 +113,17 @@ class Context(Assumptions):
         return [self.resolve(element) for element in x.value.content.flat]
 
     def integers(self, x: Fact) -> list[int]:
+        """`elements` as plain numbers, which ties the plan to their values."""
         return [self.fix(element) for element in self.elements(x)]
 
     def scalar(self, x: Fact) -> Dim:
+        """The one element of an integer or bool input, as a size. Any other count refuses the node."""
         elements = self.elements(x)
         check(len(elements) == 1, f"{x.value.name!r} must have one element, found {len(elements)}")
         return elements[0]
 
     def broadcast(self, *shapes: Sequence[Dim]) -> Shape:
+        """The shape that these shapes broadcast to, as in numpy. Shapes that do not refuse the node."""
         merged: list[Dim] = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, dim in enumerate(shape, len(merged) - len(shape)):
@@ -122,6 +143,7 @@ class Context(Assumptions):
             check(fits, f"cannot broadcast [{self.show(*x.shape)}] to [{self.show(*shape)}]")
 
     def require_shape(self, x: Fact | None, shape: Sequence[Dim]) -> None:
+        """Refuse the node unless an input, if it is not None, has exactly this shape."""
         if x is not None:
             fits = x.rank == len(shape) and (self.sound or all(map(self.equal, x.shape, shape)))
             check(fits, f"{x.value.name!r} must have the shape [{self.show(*shape)}], found [{self.show(*x.shape)}]")

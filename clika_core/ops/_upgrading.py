@@ -19,7 +19,11 @@ EVERY_VERSION = 2**63
 
 
 class Rewrite:
-    """A node being edited, and the helper nodes that go before and after it."""
+    """What an upgrade gets: a `node` of the version `opset`, to edit in place until it has the newest form.
+
+    `attributes` is the node's own dict. Helper nodes, which must be in their newest form, go `before` and `after` it.
+    No type or shape is known yet.
+    """
 
     def __init__(self, node: Node, opset: int) -> None:
         self.node = node
@@ -42,6 +46,7 @@ class Rewrite:
         return self.attributes.pop(name)
 
     def set_input(self, index: int, value: Value) -> None:
+        """Replace or add an input. Missing ones before it count as omitted."""
         inputs = self.node.inputs
         inputs += [None] * (index + 1 - len(inputs))
         inputs[index] = value

@@ -37,7 +37,12 @@ class Lowered:
 
 
 class Lowerer:
-    """The operators that a backend can compile: the shared ones on its `dtypes`, and any `extra` of its own."""
+    """Turns partitions into fused kernels, for a backend that generates code.
+
+    It takes a node if the operator has a lowering, and all its inputs and outputs have one of `dtypes`. The lowerings
+    are those of the `Operator` records, built in or not, and the backend's own `extra` ones, which go first. An extra
+    lowering is a `Kernel` whose function is written like an operator's `lower`, and whose `family` is like `fuses_as`.
+    """
 
     def __init__(self, dtypes: Collection[np.dtype], extra: Iterable[Kernel] = ()) -> None:
         self._dtypes, self._extra = set(dtypes), extra
@@ -51,6 +56,7 @@ class Lowerer:
         return self._extra_by_name.get(node.operator) or (record.lowering if record else None)
 
     def declines(self, node: Node) -> str | None:
+        """The reason why the node cannot be lowered, or None if it can."""
         entry = self._lowering_of(node)
         if entry is None or node.resolved is None:
             return "no generated kernel"
@@ -62,7 +68,10 @@ class Lowerer:
         return entry.refusal(attrs.evolve(node, attributes=node.resolved))
 
     def lower(self, partition: Partition, matrix_type: np.dtype | None = None) -> Lowered:
-        """With a `matrix_type`, float32 activations are cast to it before they meet constant weights."""
+        """The kernels of a partition, none of whose nodes is declined.
+
+        With a `matrix_type`, float32 activations are cast to that type before they meet constant weights.
+        """
         table = {node.operator: entry for node in partition.nodes if (entry := self._lowering_of(node))}
         return _Lowering(partition, table, Builder(matrix_type)).run()
 

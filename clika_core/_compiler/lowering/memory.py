@@ -29,7 +29,11 @@ class MemoryPlan:
 
 
 def plan_memory(steps: Sequence[Sequence[Buffer]]) -> MemoryPlan:
-    """`steps` lists the temporary buffers that each step reads or writes."""
+    """Give each temporary buffer a slot in one arena. Buffers share a slot only if their lifetimes do not meet.
+
+    `steps` lists, in execution order, the temporary buffers that each step reads or writes. The plan holds for all
+    sizes.
+    """
     last_use = {buffer: step for step, buffers in enumerate(steps) for buffer in buffers}
     slots: dict[Buffer, int] = {}
     demands: list[dict[Dim, None]] = []

@@ -61,7 +61,8 @@ def _is_known(model: ir.Model, domain: str, op_type: str) -> bool:
     if onnx.defs.has(op_type, domain):
         return onnx.defs.has(op_type, model.opset_imports[domain], domain)
     registry = installed()
-    return any(f"{domain}.{op_type}".lstrip(".") in registry.kernels(backend) for backend in registry.backends())
+    name = f"{domain}.{op_type}".lstrip(".")
+    return name in registry.operators() or any(name in registry.kernels(backend) for backend in registry.backends())
 
 
 def _check_types(model: ir.Model) -> None:

@@ -27,7 +27,11 @@ MAX_GATHERED_OPERATIONS = 16
 
 
 class Builder:
-    """What an operator's lowering works with. `node` is the one being lowered."""
+    """What a lowering makes tensors with, and stores them through. It collects the `kernels` of one partition.
+
+    `node` is the node being lowered, and `shape` is the shape that the rule gave to that node's first output. The
+    `Lowerer` makes the builder and passes it to each lowering.
+    """
 
     node: Node
     #: Where the partition's outputs lie.
@@ -35,12 +39,15 @@ class Builder:
 
     def __init__(self, matrix_type: np.dtype | None = None) -> None:
         self.matrix_type = matrix_type
+        #: Set while the lowering of an operator that is not built in runs.
+        self.checks_misuse = False
         self.kernels: list[LoopKernel] = []
         self._copies: dict[tuple[Expr, object, tuple[int, ...]], View] = {}
         self._ages: dict[object, int] = {}
 
     @property
     def output(self) -> Value:
+        """The node's first output that is not omitted."""
         return next(value for value in self.node.outputs if value is not None)
 
     @property
@@ -50,6 +57,7 @@ class Builder:
         return self.output.shape
 
     def number(self, value: Sym | float, dtype: Any = INT64) -> Tensor:
+        """A number, or a size that is known only in a run, as a tensor of rank 0."""
         if isinstance(value, Sym):
             return self.index((), (), value).cast(dtype)
         return Tensor(self, (), const(value, np.dtype(dtype)))
@@ -63,13 +71,14 @@ class Builder:
         return self.index([shape[axis]], [step], start).along(axis, len(shape))
 
     def constant(self, array: Array) -> Tensor:
-        """One that repeats a single number, as zero points and empty masks do, needs no memory."""
+        """An array as a weight. An array that repeats one number, as zero points often do, needs no memory."""
         first = array.flat[:1]
         if 0 < array.size <= MAX_INSPECTED and array.tobytes() == first.tobytes() * array.size:
             return Tensor(self, array.shape, const(first[0], array.dtype))
         return self.read(View.of(array), array.shape)
 
     def read(self, view: View, shape: Sequence[Dim]) -> Tensor:
+        """The elements of a view that some kernel writes, or of a weight."""
         return Tensor(self, tuple(shape), load(view))
 
     def store(self, x: Tensor) -> Tensor:
@@ -109,6 +118,7 @@ class Builder:
         return [self.read(view, x.shape) for view, x in zip(views, tensors, strict=True)]
 
     def write(self, targets: Sequence[View], tensors: Sequence[Tensor]) -> None:
+        """Add a loop that stores each tensor in its target. The tensors have one shape and the same reductions."""
         first = tensors[0]
         stores = (
             Store(t.through(t.strides.broadcast(first.domain)), x.expr) for t, x in zip(targets, tensors, strict=True)

@@ -16,7 +16,7 @@ from clika_core._ir.loops.views import Strides, coalesce
 
 
 def canonical(loop: Loop) -> Loop:
-    """Factors become axes where all views agree, reduced axes go last, and neighbours merge.
+    """The same loop with few axes, in the order of memory, and with the reduced axes last.
 
     At least one axis is not reduced. An axis keeps several factors only where the views divide it differently.
     """

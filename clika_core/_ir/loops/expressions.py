@@ -15,7 +15,11 @@ REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "r
 
 
 class Expr:
-    """One operation; docs/loop-ir.md lists them. Make one with `expr`."""
+    """One scalar operation: its name `op`, its `dtype`, its `args` and a `payload`. docs/loop-ir.md lists the
+    operations.
+
+    Make one with `expr`, and never change it. Equal expressions are one object, so they compare and hash by identity.
+    """
 
     __slots__ = ("__weakref__", "args", "depth", "dtype", "op", "payload")
 
@@ -41,6 +45,7 @@ _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary(
 
 
 def expr(op: str, dtype: np.dtype, *args: Expr, payload: Any = None) -> Expr:
+    """The one `Expr` with these parts. The payload must be hashable. Nothing is checked or simplified."""
     # A constant goes by its text, which tells -0.0 from 0.0 and makes NaN equal to itself.
     key = op, dtype, args, repr(payload) if op == "const" else payload
     found = _interned.get(key)
@@ -48,10 +53,12 @@ def expr(op: str, dtype: np.dtype, *args: Expr, payload: Any = None) -> Expr:
 
 
 def const(value: Any, dtype: np.dtype) -> Expr:
+    """A number, converted to `dtype` as numpy's `astype` does."""
     return expr("const", dtype, payload=np.asarray(value).astype(dtype).item())
 
 
 def load(view: View, *extra_offset: Expr) -> Expr:
+    """The element of `view` at the current point. An int64 `extra_offset`, in elements, is added to its position."""
     return expr("load", view.dtype, *extra_offset, payload=view)
 
 
@@ -61,7 +68,7 @@ def accumulator(dtype: np.dtype) -> Expr:
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Every distinct expression, each after its arguments."""
+    """Every distinct expression under `roots`, the roots included, each after its arguments."""
     seen: dict[Expr, None] = {}
     for root in roots:
         _visit(root, seen)
@@ -76,7 +83,10 @@ def _visit(node: Expr, seen: dict[Expr, None]) -> None:
 
 
 def rewrite(root: Expr, replace: Callable[[Expr], Expr]) -> Expr:
-    """Rebuild from the leaves up, passing each expression through `replace`."""
+    """A copy of `root`, rebuilt from the leaves up.
+
+    `replace` gets each distinct expression once, with its arguments already replaced, and returns what stands for it.
+    """
     done: dict[Expr, Expr] = {}
     for node in walk([root]):
         args = tuple(done[arg] for arg in node.args)
@@ -89,7 +99,10 @@ class NotAView(Exception):
 
 
 def restride(root: Expr, change: Callable[[Strides], Strides | None]) -> Expr:
-    """The expression under other coordinates."""
+    """The expression under other coordinates: `change` maps the strides of each load and index.
+
+    If `change` returns None for any of them, `NotAView` is raised.
+    """
 
     def replace(node: Expr) -> Expr:
         if node.strides is None:

@@ -30,7 +30,11 @@ class Store:
 
 @attrs.define(eq=False, kw_only=True)
 class LoopKernel:
-    """Computes its stores at every point of `shape`. In all kinds but `Loop` they start from an accumulator."""
+    """The base of all kernels: it computes its `stores` at every point of `shape`, for the model's `nodes`.
+
+    In every kind but `Loop`, the stored values start from an `accumulator`. A backend may subclass it for a kernel of
+    its own, which an extra lowering adds with `Builder.accumulate`.
+    """
 
     #: Whether fusion may change its stores.
     takes_epilogue: ClassVar[bool] = True
@@ -45,6 +49,7 @@ class LoopKernel:
 
     @property
     def flops(self) -> Dim:
+        """The floating-point operations of its products, for profiles."""
         return 0
 
     def operands(self) -> list[View]:
@@ -52,12 +57,15 @@ class LoopKernel:
         return []
 
     def expressions(self) -> list[Expr]:
+        """The roots of all its expressions."""
         return [store.value for store in self.stores]
 
     def reads(self) -> list[View]:
+        """Every view that it reads, as an operand or in an expression."""
         return self.operands() + [node.payload for node in walk(self.expressions()) if node.op == "load"]
 
     def buffers(self) -> list[Buffer]:
+        """Every buffer that it reads or writes, once each."""
         views = (*self.reads(), *(store.target for store in self.stores))
         return list(dict.fromkeys(view.buffer for view in views))
 
@@ -157,7 +165,7 @@ class Attention(LoopKernel):
 
 
 def strides_in(stores: Iterable[Store]) -> list[Strides]:
-    """Of the targets first, then of every load and index."""
+    """All the strides in some stores: those of the targets first, then those of every load and index."""
     stores = list(stores)
     leaves = walk(store.value for store in stores)
     return [store.target.strides for store in stores] + [leaf.strides for leaf in leaves if leaf.strides is not None]

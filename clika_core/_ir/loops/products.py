@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from clika_core._ir import dims
+from clika_core._ir.loops import misuse
 from clika_core._ir.loops.kernels import Convolution, MatMul
 from clika_core._ir.loops.tensor import Tensor, broadcast_shapes
 from clika_core._ir.loops.views import View
@@ -17,9 +18,14 @@ NARROWED_CHANNELS = 16
 
 
 def product(x: Tensor, y: Tensor) -> Tensor:
-    """Of two matrices, or of batches of them that broadcast."""
+    """The matrix product of `[..., M, K]` and `[..., K, N]`, as a `MatMul` kernel. The leading axes broadcast.
+
+    Both have rank 2 or more. They are floats of one type, or else uint8 and int8, which give int32.
+    """
     b, batch = x.builder, broadcast_shapes(x.shape[:-2], y.shape[:-2])
     rows, depth, columns = x.shape[-2], x.shape[-1], y.shape[-1]
+    if b.checks_misuse:
+        misuse.check_product(x.shape, y.shape, batch, x.dtype, y.dtype)
     if depth == 0:
         return b.number(0, _sum_type(x)).broadcast((*batch, rows, columns))
     right = _weights(y, plain=[-2, -1])

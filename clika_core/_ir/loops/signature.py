@@ -15,7 +15,11 @@ _SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 
 
 class Signature:
-    """`text` describes the code. It takes a pointer for each of `pointers`, then the value of each of `symbols`."""
+    """Tells which kernels can share code: two kernels with equal `text` differ only in their memory and symbols.
+
+    `description` is a kernel, or a tuple of kernels and other settings that the code depends on. The shared code takes
+    a pointer for each of `pointers`, which are pairs of a buffer and an offset, then the value of each of `symbols`.
+    """
 
     def __init__(self, description: object) -> None:
         self.pointers: dict[tuple[Buffer, Dim], int] = {}

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim, Shape, Sym
+from clika_core._ir.loops import misuse
 from clika_core._ir.loops.expressions import BOOL, Expr, NotAView, const, expr, restride
 from clika_core._ir.loops.views import Strides
 from clika_core._ir.nodes import Node
 from clika_core._types import Array
-
-if TYPE_CHECKING:
-    from clika_core._ir.loops.builder import Builder
 
 Operand: TypeAlias = "Tensor | Sym | float"
 _COMPARISONS = ("lt", "le", "eq")
@@ -42,7 +40,15 @@ def _operator(op: str, *, swapped: bool = False) -> Callable[[Tensor, Operand], 
 
 @attrs.frozen(eq=False)
 class Tensor:
-    builder: Builder = attrs.field(repr=False)
+    """A lazy tensor: a `shape`, a `dtype` and an expression. Nothing is computed until the tensor is stored.
+
+    `+ - * /`, `< <= > >=`, `& | ^ ~` and `abs` work elementwise and broadcast as numpy's do. Two tensors must have one
+    type, and a number or a size takes the type of the tensor. Integer `/` truncates. `==` does not compare elements:
+    use `equal`. Views such as `reshape` and `cut` trust that their sizes fit.
+    """
+
+    #: The `Builder` that stores it. That class is built on this one, so it cannot be named here.
+    builder: Any = attrs.field(repr=False)
     shape: Shape
     expr: Expr
     #: The axes that reductions inside `expr` run over, with their extents. Its strides span those in full.
@@ -97,6 +103,7 @@ class Tensor:
         return attrs.evolve(self, expr=node.args[0]) if is_widened else self
 
     def cast(self, dtype: Any) -> Tensor:
+        """The elements converted as numpy converts them. A float outside an integer's range gives any value."""
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
@@ -104,8 +111,9 @@ class Tensor:
             return self._with(self.shape, const(np.array(self.expr.payload, self.dtype), dtype))
         return attrs.evolve(self, expr=expr("cast", dtype, self.expr), quantized=None)
 
-    def reduce(self, op: str, axes: Sequence[int]) -> Tensor:
-        """Reduce by "sum", "prod", "max" or "min"; the axes stay, with size 1."""
+    def reduce(self, op: str, axes: Iterable[int]) -> Tensor:
+        """Reduce by "sum", "prod", "max" or "min". The axes stay, with size 1; a negative one counts from the end."""
+        axes = {range(self.rank)[axis] for axis in axes}
         reduced = tuple((axis, self.shape[axis]) for axis in sorted(axes) if self.shape[axis] != 1)
         if not reduced:
             return self
@@ -114,9 +122,13 @@ class Tensor:
         return Tensor(self.builder, shape, expr(f"reduce_{op}", x.dtype, x.expr), reduced, x.nodes)
 
     def broadcast(self, shape: Sequence[Dim]) -> Tensor:
+        """Stretched to `shape`, along new leading axes and along axes of size 1."""
+        if self.builder.checks_misuse:
+            misuse.check_broadcast([self.shape], shape)
         return self if tuple(shape) == self.shape else self._view(shape, lambda strides: strides.broadcast(shape))
 
     def transpose(self, order: Sequence[int]) -> Tensor:
+        """With the old axis `order[i]` as axis `i`."""
         if list(order) == list(range(self.rank)):
             return self
         turned = self._view([self.shape[axis] for axis in order], lambda strides: strides.transpose(order))
@@ -126,11 +138,15 @@ class Tensor:
         return attrs.evolve(turned, quantized=Quantized(*(p.transpose(order) if p.rank else p for p in parts)))
 
     def move_axis(self, source: int, destination: int) -> Tensor:
+        """With one axis moved, and the others in their order."""
         order = list(range(self.rank))
         order.insert(destination % self.rank, order.pop(source))
         return self.transpose(order)
 
     def reshape(self, shape: Sequence[Dim]) -> Tensor:
+        """The same elements, in row-major order, under a shape of the same count. No size may be -1."""
+        if self.builder.checks_misuse:
+            misuse.check_reshape(self.shape, shape)
         return self if tuple(shape) == self.shape else self._view(shape, lambda strides: strides.reshape(shape))
 
     def along(self, axis: int, rank: int) -> Tensor:
@@ -138,7 +154,10 @@ class Tensor:
         return self.reshape([dims.product(self.shape) if i == axis % rank else 1 for i in range(rank)])
 
     def cut(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+        """The `count` elements at `start`, `start + step` and so on along one axis. All must lie inside it."""
         axis %= self.rank
+        if self.builder.checks_misuse:
+            misuse.check_cut(self.shape[axis], start, count, step)
         if (start, count, step) == (0, self.shape[axis], 1):
             return self
         shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
@@ -168,9 +187,14 @@ def is_half(dtype: np.dtype) -> bool:
 
 
 def apply(op: str, *operands: Operand) -> Tensor:
-    """An elementwise operation. Numbers and dimensions take the type of the last tensor."""
+    """An elementwise operation of the loop IR by its name, such as "sin", "pow" or "floor". docs/loop-ir.md lists them.
+
+    The operands broadcast. At least one is a tensor, and tensors have one type, which numbers and sizes take too.
+    """
     typed = operands[1:] if op == "select" else operands
     model = next(x for x in (*reversed(typed), operands[0]) if isinstance(x, Tensor))
+    if model.builder.checks_misuse:
+        misuse.check_operands(op, [x.dtype if isinstance(x, Tensor) else x for x in operands], model.dtype)
     tensors = [x if isinstance(x, Tensor) else model.builder.number(x, model.dtype) for x in operands]
     dtype = BOOL if op in _COMPARISONS else model.dtype
     if any(x.reduced for x in tensors):  # Simplifying might drop a reduction that the result still counts on.
@@ -182,6 +206,8 @@ def combine(tensors: Sequence[Tensor], build: Callable[..., Expr]) -> Tensor:
     """Broadcast the tensors against each other, and join their expressions."""
     shape = functools.reduce(broadcast_shapes, (x.shape for x in tensors))
     builder = tensors[0].builder
+    if builder.checks_misuse:
+        misuse.check_broadcast([x.shape for x in tensors], shape)
     reduced = next((x.reduced for x in tensors if x.reduced and _keeps_reduction(x, shape)), ())
     fitting = (not x.reduced or (x.reduced == reduced and _keeps_reduction(x, shape)) for x in tensors)
     tensors = [x if fits else builder.store(x) for x, fits in zip(tensors, fitting, strict=True)]
@@ -219,17 +245,56 @@ def _simplified(op: str, dtype: np.dtype, args: tuple[Expr, ...]) -> Expr:
     return expr(op, dtype, *args)
 
 
-def _function(op: str) -> Callable[..., Tensor]:
-    return functools.partial(apply, op)
+def where(condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
+    """`chosen` where the bool `condition` holds, else `otherwise`. One of the two must be a tensor, for its type."""
+    return apply("select", condition, chosen, otherwise)
 
 
-where, equal, minimum, maximum = map(_function, ("select", "eq", "min", "max"))
-exp, log, sqrt, tanh, erf = map(_function, ("exp", "log", "sqrt", "tanh", "erf"))
+def equal(x: Operand, y: Operand) -> Tensor:
+    """Elementwise equality as a bool tensor, which `==` does not give. NaN equals nothing."""
+    return apply("eq", x, y)
+
+
+def minimum(x: Operand, y: Operand) -> Tensor:
+    """The smaller of each pair of elements; NaN if either is."""
+    return apply("min", x, y)
+
+
+def maximum(x: Operand, y: Operand) -> Tensor:
+    """The larger of each pair of elements; NaN if either is."""
+    return apply("max", x, y)
+
+
+def exp(x: Tensor) -> Tensor:
+    """e to the power of each element of a float tensor."""
+    return apply("exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm of each element of a float tensor: -inf at zero, and NaN below."""
+    return apply("log", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """The square root of each element of a float tensor; NaN below zero."""
+    return apply("sqrt", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent of each element of a float tensor."""
+    return apply("tanh", x)
+
+
+def erf(x: Tensor) -> Tensor:
+    """The error function of each element of a float tensor."""
+    return apply("erf", x)
 
 
 def is_nan(x: Tensor) -> Tensor:
+    """A bool tensor that is true where `x` is NaN."""
     return ~equal(x, x)
 
 
 def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
+    """`x` limited to the range from `low` to `high`. NaN stays NaN."""
     return minimum(maximum(x, low), high)

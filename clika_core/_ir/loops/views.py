@@ -18,6 +18,8 @@ from clika_core._types import Array
 
 
 class Factor(NamedTuple):
+    """One digit of an axis: it takes `extent` values, and each step moves `stride` elements."""
+
     extent: Dim
     stride: Dim
 
@@ -43,7 +45,12 @@ def _axis(extent: Dim, stride: Dim) -> Axis:
 
 @attrs.frozen(cache_hash=True)
 class Strides:
-    """An affine map from coordinates to a position, counted in elements."""
+    """An affine map from coordinates to a position, counted in elements.
+
+    Each of `axes` is a tuple of factors, the outermost first. A coordinate is split into digits by the factors'
+    extents, and the position is `offset` plus each digit times its stride. A method gives None if strides cannot
+    express its result.
+    """
 
     axes: tuple[Axis, ...]
     offset: Dim = 0
@@ -141,7 +148,10 @@ def regroup(factors: Axis, shape: Sequence[Dim]) -> tuple[Axis, ...] | None:
 
 @attrs.define(eq=False)
 class Buffer:
-    """A block of memory that is written once. A weight has its elements in the flat array `constant`."""
+    """A block of `size` elements, each of which is written at most once. Buffers compare by identity.
+
+    A weight has its elements in the flat array `constant`, and is never written.
+    """
 
     dtype: np.dtype
     size: Dim
@@ -150,11 +160,14 @@ class Buffer:
 
 @attrs.frozen(cache_hash=True)
 class View:
+    """A tensor in memory: a `buffer`, and the `strides` that give each element's position in it."""
+
     buffer: Buffer
     strides: Strides
 
     @classmethod
     def new(cls, dtype: np.dtype, shape: Sequence[Dim], order: Sequence[int] | None = None) -> View:
+        """A dense view of a new buffer. `order` lists the axes from the slowest to the fastest."""
         return cls(Buffer(np.dtype(dtype), dims.product(shape)), Strides.dense(shape, order))
 
     @classmethod

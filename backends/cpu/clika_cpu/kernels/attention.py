@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels import heads
 from clika_cpu.kernels.arguments import checked_axis, require_choice, require_shape
-from clika_cpu.kernels.numerics import element_type
 from clika_cpu.kernels.refusals import require_within
 from clika_cpu.kernels.registry import kernel
 from clika_cpu.kernels.softmax import softmax

@@ -3,9 +3,8 @@
 import attrs
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import checked_axis, integer, require_choice
-from clika_cpu.kernels.numerics import element_type
 from clika_cpu.kernels.registry import kernel
 
 WORD_TYPES = (np.dtype(np.uint8), np.dtype(np.uint32))

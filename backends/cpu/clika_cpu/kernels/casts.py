@@ -5,9 +5,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import require_choice
-from clika_cpu.kernels.numerics import element_type, is_float, is_integer, widened
+from clika_cpu.kernels.numerics import is_float, is_integer, widened
 from clika_cpu.kernels.registry import kernel
 
 E8M0_BIAS, E8M0_NAN = 127, 255

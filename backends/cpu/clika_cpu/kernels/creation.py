@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import along, checked_axis, checked_shape, integers, require_same_type, single
-from clika_cpu.kernels.numerics import element_type, is_integer, widened
+from clika_cpu.kernels.numerics import is_integer, widened
 from clika_cpu.kernels.registry import kernel
 
 CONSTANT_TYPES: dict[str, type | None] = {

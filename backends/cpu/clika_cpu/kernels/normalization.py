@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import (
     along,
     checked_axes,
@@ -15,7 +15,7 @@ from clika_cpu.kernels.arguments import (
     require_rank,
     require_shape,
 )
-from clika_cpu.kernels.numerics import element_type, rounds_once, widened
+from clika_cpu.kernels.numerics import rounds_once, widened
 from clika_cpu.kernels.padding import framed
 from clika_cpu.kernels.reductions import average, l1_norm, l2_norm
 from clika_cpu.kernels.registry import kernel

@@ -6,19 +6,10 @@ from typing import Any, ParamSpec
 
 import ml_dtypes
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array
 
 Arguments = ParamSpec("Arguments")
-
-
-def element_type(code: int) -> np.dtype:
-    """The dtype that an attribute such as `to` names."""
-    try:
-        return tensor_dtype_to_np_dtype(code)
-    except KeyError:
-        raise invalid(f"{code} is not an ONNX element type") from None
 
 
 # These go by name because numpy gives most types of ml_dtypes the kind "V".

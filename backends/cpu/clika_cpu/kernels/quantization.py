@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import (
     along,
     checked_axis,
@@ -16,7 +16,7 @@ from clika_cpu.kernels.arguments import (
 from clika_cpu.kernels.casts import convert
 from clika_cpu.kernels.convolution import conv
 from clika_cpu.kernels.linear_algebra import matmul
-from clika_cpu.kernels.numerics import element_type, extremes, is_float, is_integer, widened
+from clika_cpu.kernels.numerics import extremes, is_float, is_integer, widened
 from clika_cpu.kernels.registry import kernel
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import checked_axis, checked_shape, integer, single
-from clika_cpu.kernels.numerics import element_type, widened
+from clika_cpu.kernels.numerics import widened
 from clika_cpu.kernels.registry import kernel
 
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import checked_shape, require_choice, require_shape
 from clika_cpu.kernels.gguf import grid_formats, scalar_formats
-from clika_cpu.kernels.numerics import element_type
 from clika_cpu.kernels.registry import kernel
 
 FORMATS = {**scalar_formats.formats, **grid_formats.formats}

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import checked_axis, require_broadcast, require_shape, single
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.microsoft.fused import with_bias
 from clika_cpu.kernels.normalization import layer_norm, rms_norm
-from clika_cpu.kernels.numerics import element_type, widened
+from clika_cpu.kernels.numerics import widened
 from clika_cpu.kernels.quantization import dequantize_linear
 from clika_cpu.kernels.reductions import average
 from clika_cpu.kernels.refusals import require_within

@@ -6,15 +6,25 @@ from typing import Any
 
 import attrs
 import numpy as np
-import onnx.defs
 
 from clika_core.backend import Array, invalid
-from clika_cpu.kernels.ml import DOMAIN, ml_kernel
+from clika_cpu.kernels.ml import ml_kernel
 from clika_cpu.kernels.ml.forest import Attributes, Forest, parse_forest, reals
 from clika_cpu.kernels.ml.scores import Transform, both_classes, class_labels, feature_rows, score_transform
 from clika_cpu.kernels.refusals import only_attributes
 
-TREE_OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
+_SHARED = """nodes_falsenodeids nodes_featureids nodes_hitrates nodes_missing_value_tracks_true nodes_modes
+    nodes_truenodeids"""
+_BY_IDS = "base_values base_values_as_tensor nodes_hitrates_as_tensor nodes_nodeids nodes_treeids nodes_values"
+#: By operator, the names of its attributes.
+TREE_OPERATORS = {
+    "TreeEnsemble": f"""{_SHARED} aggregate_function leaf_targetids leaf_weights membership_values n_targets
+        nodes_falseleafs nodes_splits nodes_trueleafs post_transform tree_roots""",
+    "TreeEnsembleClassifier": f"""{_SHARED} {_BY_IDS} class_ids class_nodeids class_treeids class_weights
+        class_weights_as_tensor classlabels_int64s classlabels_strings nodes_values_as_tensor post_transform""",
+    "TreeEnsembleRegressor": f"""{_SHARED} {_BY_IDS} aggregate_function n_targets nodes_values_as_tensor post_transform
+        target_ids target_nodeids target_treeids target_weights target_weights_as_tensor""",
+}
 
 
 @attrs.frozen(eq=False)
@@ -61,6 +71,6 @@ def tree_ensemble(op_type: str, /, **attributes: Any) -> Callable[[Array], tuple
     return lambda x: finish(forest.scores(feature_rows(x)), x.dtype)
 
 
-for _op_type in TREE_OPERATORS:
-    _declines = only_attributes(*onnx.defs.get_schema(_op_type, DOMAIN).attributes)
+for _op_type, _attributes in TREE_OPERATORS.items():
+    _declines = only_attributes(*_attributes.split())
     ml_kernel(_op_type, factory=True, declines=_declines)(functools.partial(tree_ensemble, _op_type))
