@@ -177,6 +177,14 @@ def lower_batch_normalization(b: Builder, x: Tensor, *statistics: Tensor, epsilo
     return (x - centre) * b.store(scale / sqrt(variance + epsilon)) + bias
 
 
+def upgrade_early_mean_variance_normalization(rewrite: Rewrite) -> None:
+    if rewrite.attributes.pop("across_channels", 0):
+        rewrite.attributes["axes"] = (0, 1, 2, 3)
+    if not rewrite.attributes.pop("normalize_variance", 1):
+        x, axes = rewrite.input(0), ints(*rewrite.attributes.pop("axes", (0, 2, 3)))
+        rewrite.become("Sub", x, rewrite.compute("ReduceMean", x, axes))
+
+
 def infer_mean_variance_normalization(
     c: Context, x: Fact, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Inferred:
@@ -256,6 +264,7 @@ OPERATORS = [
     ),
     Operator(
         "MeanVarianceNormalization",
+        upgrades={9: upgrade_early_mean_variance_normalization},
         shape=infer_mean_variance_normalization,
         lower=lower_mean_variance_normalization,
         declines=unless_float,

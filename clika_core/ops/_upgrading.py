@@ -8,12 +8,14 @@ Four old meanings have no cheap spelling in the newest opset, and become attribu
 - Outputs 3 and 4 of BatchNormalization in training: the mean and the variance of the batch.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from clika_core._errors import invalid
 from clika_core._ir.nodes import Node, Value
+from clika_core._plugins.operators import Operator
 
 EVERY_VERSION = 2**63
 
@@ -62,6 +64,11 @@ class Rewrite:
         self.before.append(Node(op_type, list(inputs), [result], attributes))
         return result
 
+    def become(self, op_type: str, *inputs: Value | None, **attributes: Any) -> None:
+        """Turn the node into one of ONNX's own. It keeps its outputs, and the attributes that were not taken."""
+        self.node.op_type, self.node.domain, self.node.inputs = op_type, "", list(inputs)
+        self.attributes.update(attributes)
+
     def like_data(self, number: float) -> Value:
         """A float attribute in the type of the first input, which is not known yet."""
         return self.compute("CastLike", Value.of(np.float32(number)), self.input(0))
@@ -77,6 +84,11 @@ class Rewrite:
     def _intermediate(self) -> Value:
         output = next((value.name for value in self.node.outputs if value is not None), self.node.op_type)
         return Value(f"{output}/{len(self.before) + len(self.after)}")
+
+
+def replaced(upgrades: Mapping[str, Callable[[Rewrite], None]], domain: str = "") -> list[Operator]:
+    """The records of operators that turn into others, whatever their version."""
+    return [Operator(op_type, domain, upgrades={EVERY_VERSION: upgrade}) for op_type, upgrade in upgrades.items()]
 
 
 def ints(*values: int) -> Value:

@@ -167,6 +167,24 @@ def gru(
     return layer.unroll(x, directions, r.shape[2], lengths, initial_h)
 
 
+def lstm_cell(
+    layer: Layer, recur: Function, peepholes: Array | None, functions: list[Function], input_forget: int
+) -> Cell:
+    gate, activate, emit = functions
+
+    def opened(gates: Array, index: int, c: Array) -> Array:
+        return gate(layer.clipped(gates[:, index] if peepholes is None else gates[:, index] + peepholes[index] * c))
+
+    def cell(gates: Array, h: Array, c: Array) -> tuple[Array, Array]:
+        gates = (gates + recur(h)).reshape(len(h), 4, h.shape[1])  # input, output, forget, candidate
+        admit = opened(gates, 0, c)
+        keep = 1 - admit if input_forget else opened(gates, 2, c)
+        c = keep * c + admit * activate(layer.clipped(gates[:, 3]))
+        return opened(gates, 1, c) * emit(c), c
+
+    return cell
+
+
 @recurrent_kernel("LSTM", "input_forget")
 def lstm(
     x: Array,
@@ -192,19 +210,8 @@ def lstm(
     def direction(
         product: tuple[Function, Function], bias: Array, peepholes: Array | None, functions: list[Function]
     ) -> tuple[Function, Cell]:
-        (project, recur), (gate, activate, emit) = product, functions
-
-        def opened(gates: Array, index: int, c: Array) -> Array:
-            return gate(layer.clipped(gates[:, index] if peepholes is None else gates[:, index] + peepholes[index] * c))
-
-        def cell(gates: Array, h: Array, c: Array) -> tuple[Array, Array]:
-            gates = (gates + recur(h)).reshape(len(h), 4, hidden)  # input, output, forget, candidate
-            admit = opened(gates, 0, c)
-            keep = 1 - admit if input_forget else opened(gates, 2, c)
-            c = keep * c + admit * activate(layer.clipped(gates[:, 3]))
-            return opened(gates, 1, c) * emit(c), c
-
-        return lambda x: project(x) + bias, cell
+        project, recur = product
+        return lambda x: project(x) + bias, lstm_cell(layer, recur, peepholes, functions, input_forget)
 
     products = products or list(zip(map(_linear, w), map(_linear, r), strict=True))
     directions = list(map(direction, products, biases, peepholes, layer.functions("Sigmoid", "Tanh", "Tanh")))
