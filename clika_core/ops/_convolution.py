@@ -13,14 +13,14 @@ from clika_core._ir.assumptions import Undecided
 from clika_core._ir.dims import Dim, Shape
 from clika_core._ir.loops.builder import Builder
 from clika_core._ir.loops.products import convolve
-from clika_core._ir.loops.tensor import Tensor
+from clika_core._ir.loops.tensor import Tensor, apply, clamp, minimum, where
 from clika_core._ir.loops.views import View
 from clika_core._ir.nodes import Node
 from clika_core._ir.windows import Window
 from clika_core._plugins.operators import Operator
+from clika_core._types import Array
 from clika_core.ops._context import Context, Fact, Inferred, check, common_type, result
 from clika_core.ops._declining import unless_float
-from clika_core.ops._padding import padded
 from clika_core.ops._sliding import Ints, Windows, declared_windows, slide, with_padding
 from clika_core.ops._zero_points import as_operands, centred_convolution, weights_of
 
@@ -99,16 +99,14 @@ def _dilated_and_strided(node: Node) -> str | None:
     return "no generated kernel for strides with dilations" if both else unless_float(node)
 
 
-def _by_phase(b: Builder, w: Tensor, windows: Windows, group: int) -> Tensor:
+def _by_phase(b: Builder, array: Array, dtype: np.dtype, windows: Windows, group: int) -> Tensor:
     """[channels, filters, *window] as [group, *phases, filters, channels / group, *taps]."""
-    rank, (channels, filters) = len(windows), w.shape[:2]
+    rank, (channels, filters) = len(windows), array.shape[:2]
     pairs = [(math.ceil(window.size / window.stride), window.stride) for window in windows]
     whole = (channels, filters, *map(math.prod, pairs))
-    if (array := w.constant()) is None:
-        w = b.store(padded(b, w, [0] * w.rank, whole, b.number(0, w.dtype)))
-    elif whole != w.shape:
-        missing = [(0, dims.static(full - size)) for full, size in zip(whole, w.shape, strict=True)]
-        w = b.constant(np.pad(array, missing)).cast(w.dtype)
+    if whole != array.shape:
+        array = np.pad(array, [(0, full - size) for full, size in zip(whole, array.shape, strict=True)])
+    w = b.constant(array).cast(dtype)
     w = w.reshape((group, channels // group, filters, *itertools.chain(*pairs)))
     return w.transpose((0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)))
 
@@ -142,6 +140,30 @@ def _convolve_phases(x: Tensor, w: Tensor, phases: Sequence[_Phases], windows: W
     )
 
 
+def _summed_copies(x: Tensor, w: Tensor, windows: Windows, group: int) -> Tensor:
+    """Each input's products with the whole filter, and then each output's sum of those that reach it.
+
+    Slower than a convolution for each phase, but no weight meets a padding of zeros, which would turn infinity to NaN.
+    """
+    b, rank = x.builder, len(windows)
+    (batch, channels, *given), (_, filters, *kernel) = x.shape, w.shape
+    w = w.reshape((group, channels // group, filters, *kernel)).transpose((0, *range(3, 3 + rank), 2, 1))
+    w = w.reshape((dims.product(w.shape[:-1]), channels // group, *[1] * rank))
+    copies = convolve(x, w, (Window(1),) * rank, group, given).move_axis(1, -1)
+    copies = copies.reshape((batch, *given, group, *kernel, filters))
+    shape = (batch, *b.shape[2:], group, *(math.ceil(window.size / window.stride) for window in windows), filters)
+    indices, reaches = {}, b.number(True, bool)
+    for axis, window in enumerate(windows, 1):
+        tap_axis = axis + rank + 1
+        output, earlier = b.positions(shape, axis, window.before), b.positions(shape, tap_axis)
+        source = output / window.stride - earlier * window.dilation
+        tap = apply("rem", output, window.stride) + earlier * window.stride
+        indices |= {axis: clamp(source, 0, copies.shape[axis] - 1), tap_axis: minimum(tap, window.size - 1)}
+        reaches = reaches & (source >= 0) & (source < copies.shape[axis]) & (tap < window.size)
+    sums = where(reaches, b.take(copies, indices, shape), 0).reduce("sum", range(rank + 2, 2 * rank + 2))
+    return sums.reshape((batch, *b.shape[2:], b.shape[1])).move_axis(-1, 1)
+
+
 def lower_conv_transpose(
     b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, windows: Windows, group: int
 ) -> Tensor:
@@ -149,13 +171,16 @@ def lower_conv_transpose(
 
     Where a window is no multiple of its stride, the last phases have one tap less, and a convolution of their own.
     """
+    w = weights_of(w)
+    if (array := w.constant()) is None or not np.isfinite(array).all():
+        return _with_bias(_summed_copies(x, w, windows, group), bias)
     strides, filters = [window.stride for window in windows], b.shape[1] // group
     # Whole strides that are cropped from the start need not be computed.
     starts = [window.before % window.stride for window in windows]
     sizes = [dims.ceildiv(n + start, step) for n, start, step in zip(b.shape[2:], starts, strides, strict=True)]
     spaced = (n for pair in zip(sizes, strides, strict=True) for n in pair)
     whole = View.new(x.dtype, shape := (x.shape[0], *spaced, b.shape[1]))
-    w = _by_phase(b, weights_of(w), windows, group)
+    w = _by_phase(b, array, w.dtype, windows, group)
     for phases in itertools.product(*map(_phases, windows)):
         place = whole
         for axis, phase in enumerate(phases, 1):
