@@ -9,6 +9,9 @@ from clika_core._ir.loops.tensor import Quantized, Tensor
 from clika_core._ir.windows import Window
 from clika_core.ops._padding import padded
 
+#: So many products of two bytes, less their zero points, always fit int32.
+DEEPEST_SUM = (2**31 - 1) // 255**2
+
 
 def as_operands(x: Tensor, w: Tensor, filter_axis: int) -> tuple[Quantized, Quantized] | None:
     """The integers behind activations with one scale and weights with one for each filter, if that is what they are."""
@@ -16,6 +19,9 @@ def as_operands(x: Tensor, w: Tensor, filter_axis: int) -> tuple[Quantized, Quan
     if left is None or right is None or x.dtype != np.float32 or right.integers.constant() is None:
         return None
     if any(parts.integers.dtype not in (np.uint8, np.int8) for parts in (left, right)):
+        return None
+    # The model's own sums are floats, which would not wrap.
+    if dims.static(dims.product(w.shape)) > DEEPEST_SUM * dims.static(w.shape[filter_axis]):
         return None
     others = (dim for p in (right.scale, right.zero) for axis, dim in enumerate(p.shape) if axis != filter_axis)
     return (left, right) if left.scale.rank == left.zero.rank == 0 and all(dim == 1 for dim in others) else None

@@ -68,6 +68,13 @@ def test_matches_the_numpy_kernels(case, target):
         case.check(True, (1, 16) if target == "host" else (2,))
 
 
+@pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
+def test_recurrences_without_steps_or_without_a_batch(op):
+    case = _recurrent(op, 5, "bidirectional", complete=True)
+    case.sizes = ({"H": 2, "M": 3}, {"H": 0, "M": 3}, {"H": 2, "M": 0})
+    case.check(True)
+
+
 @pytest.mark.parametrize(
     ("ending", "steps"),
     [
@@ -166,3 +173,17 @@ def test_callers_who_find_the_pool_busy_finish_a_shared_recurrence_alone():
     with clika.load(case.model(dynamic=False), threads=2) as graph, ThreadPoolExecutor(4) as callers:
         results = {b"".join(y.tobytes() for y in run) for run in callers.map(graph.run, [feeds] * 200)}
     assert results == {b"".join(y.tobytes() for y in case.compiled(dynamic=False)[0])}
+
+
+def test_a_deep_product_of_dequantized_bytes_does_not_wrap():
+    x, w = np.full((1, 70_000), 255, np.uint8), np.full((70_000, 2), -128, np.int8)
+    text = "a = DequantizeLinear(x, scale) b = DequantizeLinear(w, scale) y = MatMul(a, b)"
+    ((y,),) = Case(text, x=fed(x), w=w, scale=0.5).compiled(False)
+    np.testing.assert_allclose(y, -70_000 * 255 * 32, rtol=1e-3)
+
+
+def test_attention_divides_exactly_before_it_rounds_its_scores():
+    """In float32, 41 * (1 / 41) is below 1."""
+    q, k = np.ones((1, 9, 4), np.float32), np.float32([[[41, 0, 82]] + [[0, 0, 0]] * 3])
+    text = "r = MatMul(q, k) d = Div(r, n) s = Floor(d) p = Softmax(s) y = MatMul(p, v)"
+    Case(text, kernel="attention", q=fed(q), k=fed(k), v=normal(1, 3, 4), n=41.0).check(False)

@@ -30,6 +30,8 @@ def test_directions_and_lengths(op_type, direction, lengths):
     "case",
     [
         *(layer(op_type, clip=0.4) for op_type in GATES),
+        layer("RNN", clip=0.0),
+        layer("RNN", clip=-1.0),
         layer("GRU", linear_before_reset=1),
         layer("LSTM", input_forget=1),
         layer("RNN", activations=["Relu"]),
@@ -68,9 +70,17 @@ def test_half_precision_rounds_once():
     assert_close(half.run(), [y.astype(np.float16) for y in single.run()], 0)
 
 
-def test_no_steps_leave_the_state_as_it_was():
-    case = layer("GRU", steps=0)
-    assert_close(case.run(), [np.empty((0, 1, BATCH, HIDDEN), np.float32), case.feeds["x5"]])
+@pytest.mark.parametrize("op_type", GATES)
+@pytest.mark.parametrize("lengths", [None, [0, 0, 0]])
+def test_no_steps_end_in_zeros(op_type, lengths):
+    y, *states = layer(op_type, lengths, steps=0).run()
+    assert y.shape == (0, 1, BATCH, HIDDEN)
+    assert_close(states, [np.zeros((1, BATCH, HIDDEN), np.float32)] * len(states), 0)
+
+
+@pytest.mark.parametrize("op_type", ["GRU", "LSTM"])
+def test_a_clip_of_zero_is_none_in_a_gated_layer(op_type):
+    assert_close(layer(op_type, clip=0.0).run(), layer(op_type).run(), 0)
 
 
 @pytest.mark.parametrize(

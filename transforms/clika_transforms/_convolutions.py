@@ -9,6 +9,11 @@ from clika_core.transform import Editor, constant_of
 from clika_transforms._matching import input_at, only_user, producer_of
 
 
+def _are_whole(weights: Array) -> bool:
+    """Such weights count exactly, which scaled ones would not. One filter is enough to tell most others."""
+    return all(np.array_equal(part, np.rint(part)) for part in (weights[0], weights))
+
+
 @attrs.frozen
 class Convolution:
     """A Conv or ConvTranspose with constant parameters, whose result one node alone reads."""
@@ -35,6 +40,8 @@ class Convolution:
     def absorb(self, editor: Editor, user: ir.Node, scale: Array | None, shift: Array | float) -> None:
         """Have the convolution give `user`'s result, which is its own times `scale` plus `shift`."""
         dtype = self.weights.dtype
+        if scale is not None and _are_whole(self.weights):
+            return
         try:
             with np.errstate(over="raise", invalid="raise", under="ignore"):
                 bias = (self.bias * (1 if scale is None else scale) + shift).astype(dtype)

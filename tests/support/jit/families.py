@@ -196,6 +196,21 @@ def _convolutions():
     yield conv(("B", 2, "H", "W"), (5, 2, 2, 3), "<dilations=[1, 2], strides=[1, 3]>")
     text = "t = Transpose<perm=[0, 3, 1, 2]>(x) y = Conv<pads=[0, 2, 1, 1], strides=[1, 2]>(t, w)"
     yield Case(text, x=normal("B", "H", "W", 3), w=weights(18, 3, 3, 4), tolerance=4)
+    yield from _weights_that_are_not_finite()
+
+
+def _weights_that_are_not_finite():
+    """They meet a convolution's padding, and a transposed convolution has none."""
+    for operator, shape, constant in (
+        ("ConvTranspose<strides=[2, 2], pads=[1, 1, 1, 1]>", (4, 3, 4, 4), True),
+        ("ConvTranspose<strides=[3, 2], pads=[4, 0, 0, 1], output_padding=[2, 1], group=2>", (4, 3, 2, 3), False),
+        ("ConvTranspose<dilations=[2, 3], pads=[0, 1, 2, 0], group=4>", (4, 1, 3, 2), False),
+        ("Conv<pads=[1, 1, 1, 1]>", (5, 4, 3, 3), True),
+        ("Conv<pads=[2, 1, 0, 1], dilations=[2, 1], group=4>", (4, 1, 3, 3), False),
+    ):
+        w = weights(*shape)
+        w.flat[[0, -1]] = np.inf, np.nan
+        yield Case(f"y = {operator}(x, w)", x=normal("B", 4, "H", "W"), w=w if constant else fed(w), tolerance=4)
 
 
 def _pooling():

@@ -55,6 +55,8 @@ from clika_cpu.jit.tying import TiedTables
 
 # With this few channels, a tap is too short to pay for its own pointers, and the input is padded beforehand.
 FEW_CHANNELS = 8
+# These can turn a difference in the last place into a large one.
+STEP_FUNCTIONS = ("floor", "ceil", "round", "cast", "rem", "lt", "le", "eq")
 
 
 class Selector:
@@ -216,12 +218,17 @@ class Selector:
 
         def scale(part: Expr) -> Expr:
             """A mask's own arithmetic stays exact, since it may be rounded to a whole number."""
-            return without_division(part) if accumulator(F32) in walk(part.args[:1]) else part
+            return without_division(part) if _has_products(part.args[:1]) else part
 
-        score = rewrite(kernel.score, scale)
+        is_stepped = any(part.op in STEP_FUNCTIONS and _has_products(part.args) for part in walk([kernel.score]))
+        score = kernel.score if is_stepped else rewrite(kernel.score, scale)
         q, k, v = map(self._operands.contiguous, (kernel.q, kernel.k, kernel.v))
         turned, products = rewrite(score, turn), self._target.product_type
         return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)
+
+
+def _has_products(parts: Sequence[Expr]) -> bool:
+    return accumulator(F32) in walk(parts)
 
 
 def _overhangs(window: Window) -> bool:

@@ -27,7 +27,7 @@ class Layer:
     hidden_size: int | None = None
     direction: str = "forward"
     layout: int = 0
-    clip: float | None = None
+    clip: float = -1.0
     activations: tuple[str, ...] = ()
     activation_alpha: tuple[float, ...] = ()
     activation_beta: tuple[float, ...] = ()
@@ -48,7 +48,8 @@ class Layer:
         return [functions[start : start + len(defaults)] for start in range(0, count, len(defaults))]
 
     def clipped(self, x: Array) -> Array:
-        return x if self.clip is None else x.clip(-self.clip, self.clip)
+        """A `clip` of 0 is how several converters write that there is none."""
+        return x.clip(-self.clip, self.clip) if self.clip > 0 else x
 
     def biases(self, x: Array, w: Array, r: Array, b: Array | None, gates: int) -> Array:
         """Checks the weights' shapes, and gives the biases as [directions, input's or state's, gates * hidden]."""
@@ -92,6 +93,8 @@ class Layer:
             states[:, index] = current
         if running is not None:
             y, states = np.where(running[:, None], y, 0), np.where(running.any(axis=0), states, 0)
+        if not steps:  # Like an empty sequence among others, it ends in zeros.
+            states[...] = 0
         if self.layout:
             y, states = y.transpose(2, 0, 1, 3), states.swapaxes(1, 2)
         return y.astype(x.dtype, copy=False), *states.astype(x.dtype, copy=False)
@@ -130,7 +133,9 @@ def rnn(
 
     def direction(w: Array, r: Array, bias: Array, functions: list[Function]) -> tuple[Function, Cell]:
         recur, (activate,) = _linear(r), functions
-        return _linear(w, bias.sum(axis=0)), lambda gates, h: (activate(layer.clipped(gates + recur(h))),)
+        # ONNX Runtime takes a `clip` of 0 at its word in this operator, and refuses it in the others.
+        clipped = np.zeros_like if layer.clip == 0 else layer.clipped
+        return _linear(w, bias.sum(axis=0)), lambda gates, h: (activate(clipped(gates + recur(h))),)
 
     directions = list(map(direction, w, r, layer.biases(x, w, r, b, gates=1), layer.functions("Tanh")))
     return layer.unroll(x, directions, r.shape[2], lengths, initial_h)
