@@ -31,7 +31,7 @@ class Assigner:
     def __init__(self, registry: Registry, device: Device, options: CompileOptions) -> None:
         self.device = device
         self.host = registry.devices("cpu")[0]
-        self._fallback = options.cpu_fallback and device != self.host
+        self.falls_back = options.cpu_fallback and device != self.host
         places = dict.fromkeys((device, self.host))
         self._kernels = {place: registry.kernels(place.backend) for place in places}
         self._compilers = {
@@ -47,7 +47,7 @@ class Assigner:
 
     def assign(self, node: Node) -> Assignment:
         first = self._on(self.device, node)
-        if first.worker is not None or not self._fallback:
+        if first.worker is not None or not self.falls_back:
             return first
         second = self._on(self.host, node)
         return second if second.worker is None else attrs.evolve(second, reason=first.reason)
@@ -64,10 +64,10 @@ class Assigner:
 
     def never_runs(self, node: Node) -> str | None:
         """Why nobody would take the node whatever its inputs turn out to be, if that is so."""
-        return self._refusal_by_all(node, (self.device, self.host) if self._fallback else (self.device,))
+        return self._refusal_by_all(node, (self.device, self.host) if self.falls_back else (self.device,))
 
     def always_falls_back(self, node: Node) -> bool:
-        return self._fallback and self._refusal_by_all(node, (self.device,)) is not None
+        return self.falls_back and self._refusal_by_all(node, (self.device,)) is not None
 
     def _refusal_by_all(self, node: Node, places: tuple[Device, ...]) -> str | None:
         kernels = [kernel for place in places for kernel in self._kernels[place].get(node.operator, ())]
@@ -86,7 +86,7 @@ class Assigner:
             f"{operator} ({reason}, at node {nodes[0].name!r}{f' and {len(nodes) - 1} more' if nodes[1:] else ''})"
             for (operator, reason), nodes in sorted(groups.items())
         )
-        alone = self.device != self.host and not self._fallback
+        alone = self.device != self.host and not self.falls_back
         return unsupported(f"unsupported on {self.device}{' with cpu_fallback off' if alone else ''}: {listed}")
 
     def _on(self, device: Device, node: Node) -> Assignment:

@@ -22,14 +22,14 @@ _MISLEADING_BODIES = {"Bernoulli", "LayerNormalization", "GroupNormalization", "
 
 
 @functools.lru_cache(1024)
-def _schema(op_type: str, domain: str) -> onnx.defs.OpSchema | None:
+def schema_of(op_type: str, domain: str) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, domain=domain) if onnx.defs.has(op_type, domain) else None
 
 
 def claims(node: Node) -> list[Claim]:
     """The type and shape that ONNX's inference expects of each output. A run checks them."""
     unknown: list[Claim] = [(None, None)] * len(node.outputs)
-    schema = _schema(node.op_type, node.domain)
+    schema = schema_of(node.op_type, node.domain)
     inputs = {f"x{i}": value for i, value in enumerate(node.inputs) if value is not None}
     if schema is None or subgraphs(node) or any(value.dtype is None for value in inputs.values()):
         return unknown
@@ -46,7 +46,7 @@ def claims(node: Node) -> list[Claim]:
 
 def function_body(node: Node) -> FlatGraph | None:
     """The operator's definition in terms of others, with an input and output for each of the node's."""
-    schema = _schema(node.op_type, node.domain)
+    schema = schema_of(node.op_type, node.domain)
     if schema is None or subgraphs(node) or not node.attributes.keys() <= schema.attributes.keys():
         return None
     proto = _node_proto(node, schema)
@@ -81,7 +81,7 @@ def function_body(node: Node) -> FlatGraph | None:
 
 
 def has_function_body(node: Node) -> bool:
-    schema: Any = _schema(node.op_type, node.domain)
+    schema: Any = schema_of(node.op_type, node.domain)
     if schema is None or node.operator in _MISLEADING_BODIES:
         return False
     return bool(schema.has_function or schema.has_context_dependent_function)

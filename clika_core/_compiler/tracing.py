@@ -135,6 +135,8 @@ class Tracer:
             name, captured = branch
             return self._inline(node.attributes[name], captured, node, (*path, name))
         inferred = self._infer(node)
+        if inferred and folding.casts_nothing(node):
+            return node.inputs
         if self._fold(node, inferred):
             return node.outputs
         if depth < MAX_NESTING and (body := self._expand(origin, node)):
@@ -204,6 +206,8 @@ class Tracer:
 
     def _fold(self, node: Node, inferred: bool) -> bool:
         """Give the outputs their constant or symbolic elements, if those are known before a run."""
+        if self._context.sound and folding.would_round(node):
+            return False
         try:
             arrays = folding.of_shapes(node) or folding.of_constants(node)
             if arrays is None and inferred:

@@ -37,6 +37,8 @@ class Kernel:
     factory: bool = False
     #: What reports call this kind of kernel.
     family: str = "kernel"
+    #: Positions of float32 inputs at which it also takes a large float16 or bfloat16 constant, as that is stored.
+    half_weights: tuple[int, ...] = ()
 
     @property
     def operator(self) -> str:

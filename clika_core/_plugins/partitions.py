@@ -110,3 +110,5 @@ class PartitionCompiler:
     compile: Callable[[Partition], Program | ProgramImage]
     priority: int = 10
     load: Callable[[ProgramImage, LoadContext], Program] | None = None
+    #: Whether it takes a large float16 or bfloat16 constant for any float32 input of a node, as a `Lowerer` does.
+    half_weights: bool = False

@@ -12,6 +12,7 @@ import attrs
 from clika_core._compiler import ordering
 from clika_core._compiler.assignment import Assigner, Assignment
 from clika_core._compiler.evaluate import failure_of
+from clika_core._compiler.half.placement import read_weights_as_stored
 from clika_core._compiler.tracing import READ, Trace, sizes_in
 from clika_core._ir import dims
 from clika_core._ir.assumptions import Guard
@@ -49,6 +50,7 @@ class Assembly:
     def __init__(self, trace: Trace, workshop: Workshop, body_binder: Callable[[FlatGraph], BodyBinder]) -> None:
         self._trace, self._workshop, self._body_binder = trace, workshop, body_binder
         self._device, self._host = workshop.assigner.device, workshop.assigner.host
+        read_weights_as_stored(trace, workshop.assigner)
         needs = ordering.dependencies(trace)
         reads = {node for node in needs if node.operator == f"clika.{READ}"}
         for node in reads:

@@ -17,6 +17,7 @@ from numpy import ndarray
 from clika_core import _forking
 from clika_core._compiler.assignment import Assigner
 from clika_core._compiler.flat import Scope
+from clika_core._compiler.half.placement import in_float32
 from clika_core._errors import invalid
 from clika_core._frontend.files.weights import check_weights_unchanged
 from clika_core._ir.nodes import Node
@@ -156,6 +157,7 @@ class Engine:
         if all_values:
             values = (scope.values.get(value) for node in self._model.graph for value in node.outputs)
             graph.outputs += [value for value in values if value is not None and value.constant is None]
+        graph = in_float32(graph, self._workshop.assigner)
         return Session(graph, [self.interface.declared[value.name] for value in graph.inputs], self._workshop)
 
     def placement_report(self) -> PlacementReport:

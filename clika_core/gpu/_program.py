@@ -180,4 +180,4 @@ def _declines(node: Node, device: Device) -> str | None:
     return lowerer(device.target.dtypes).declines(node)
 
 
-COMPILER = PartitionCompiler("generated", _declines, Program)
+COMPILER = PartitionCompiler("generated", _declines, Program, half_weights=True)

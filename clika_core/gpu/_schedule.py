@@ -35,6 +35,8 @@ from clika_core.loops import (
 
 #: Up to this many filters in a group would leave most of a tile empty.
 FEW_FILTERS = 4
+#: From this many weights on, a layer that the model declares in half precision has its input stored so for a library.
+LARGE_LAYER = 1 << 16
 #: Gives the call that computes `a @ b` into the third view, if a library can.
 MatrixLibrary = Callable[[View, View, View], LibraryCall | None]
 
@@ -81,8 +83,9 @@ class Scheduler:
 
     def _through_library(self, kernel: MatMul) -> list[Step] | None:
         a, before = kernel.a, list[LoopKernel]()
-        if is_half(kernel.b.dtype) and self._origins.get(a.buffer) == {kernel.b.dtype}:
-            # Narrowing again loses nothing, and lets the product run on the half-precision units.
+        is_lossless = self._origins.get(a.buffer) == {kernel.b.dtype}
+        if is_half(kernel.b.dtype) and (is_lossless or _is_large_half_layer(kernel)):
+            # A narrow copy lets the product run on the half-precision units.
             a = View.new(kernel.b.dtype, a.shape)
             before.append(Loop(shape=a.shape, stores=(Store(a, expr("cast", a.dtype, load(kernel.a))),)))
         first, *others = kernel.stores
@@ -91,3 +94,11 @@ class Scheduler:
         bare, epilogue = without_epilogue(kernel)
         call = self._library(a, kernel.b, bare.stores[0].target)
         return [*self._each(before), call, *self.steps(epilogue)] if call else None
+
+
+def _is_large_half_layer(kernel: MatMul) -> bool:
+    """A float32 model that only stores its weights in half precision reads them through a Cast node instead."""
+    weights = kernel.b.buffer.constant
+    layer = next((node for node in kernel.nodes if node.op_type.endswith(("MatMul", "Gemm"))), None)
+    is_declared = layer is not None and any(x is not None and x.dtype == kernel.b.dtype for x in layer.inputs)
+    return is_declared and weights is not None and weights.size >= LARGE_LAYER

@@ -19,6 +19,8 @@ RANDOM = frozenset(
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 #: These change the shape and keep the elements in order.
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+#: A run keeps results of these types in float32, until a Cast or an output of the graph rounds them.
+HALF_TYPES = frozenset({"float16", "bfloat16"})
 
 
 def is_pure(node: ir.Node) -> bool:

@@ -9,10 +9,15 @@ import onnx_ir as ir
 from clika_core import ClikaError
 from clika_core.backend import Array, Value
 from clika_core.transform import MAX_FOLDED_BYTES, Editor, analyze, constant_of, evaluate, rewrite
-from clika_transforms._matching import SMALL_BYTES, is_pure, is_used
+from clika_transforms._matching import HALF_TYPES, RESHAPES, SMALL_BYTES, is_pure, is_used
 
 #: By how much a result may outgrow its inputs. Broadcasting during a run is cheaper than reading a big constant.
 _GROWTH_BYTES = 1 << 20
+#: These give the same in half precision as in float32: they copy elements or their signs, or are meant to round.
+_EXACT = RESHAPES | {
+    *("Identity", "Transpose", "Slice", "Split", "Concat", "Expand", "Tile", "Gather", "GatherElements", "GatherND"),
+    *("ConstantOfShape", "EyeLike", "Trilu", "Where", "Min", "Max", "Abs", "Neg", "Cast", "CastLike", "BitCast"),
+}
 
 
 def fold_constants(model: ir.Model) -> bool:
@@ -38,7 +43,9 @@ def _fold(editor: Editor, node: ir.Node) -> None:
     except (ClikaError, MemoryError):
         return  # the node may sit in a branch that is never taken; if not, the run reports it
     needed = [result for result, value in zip(results, node.outputs, strict=True) if value.name]
-    if all(isinstance(result, np.ndarray) for result in needed) and sum(r.nbytes for r in needed) <= limit:
+    if not all(isinstance(result, np.ndarray) for result in needed) or _would_round(node, needed):
+        return
+    if sum(result.nbytes for result in needed) <= limit:
         sources = {value for value in node.inputs if value is not None}
         editor.replace(node, results)
         _release(sources)
@@ -64,6 +71,12 @@ def _release(sources: set[ir.Value]) -> None:
 def _would_copy_weight(node: ir.Node, data: Array | None) -> bool:
     is_strided_weight = data is not None and data.nbytes > _GROWTH_BYTES and not data.flags.c_contiguous
     return is_strided_weight and node.op_type in ("Flatten", "Reshape")
+
+
+def _would_round(node: ir.Node, results: Sequence[Array]) -> bool:
+    """A file can only hold such a result rounded, so it is left for the compiler to fold in float32."""
+    is_read = any(value.uses() for value in node.outputs)
+    return is_read and node.op_type not in _EXACT and any(result.dtype.name in HALF_TYPES for result in results)
 
 
 def _predicted_bytes(editor: Editor, node: ir.Node) -> int:

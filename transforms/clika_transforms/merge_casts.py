@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from clika_core.transform import Editor, rewrite
-from clika_transforms._matching import producer_of
+from clika_transforms._matching import HALF_TYPES, producer_of
 
 _T = ir.DataType
 _SIGNIFICAND_BITS = {_T.BFLOAT16: 8, _T.FLOAT16: 11, _T.FLOAT: 24, _T.DOUBLE: 53}
@@ -30,7 +30,9 @@ def _merge(editor: Editor, node: ir.Node) -> None:
     if not _holds(middle, source):
         return
     if target == source:
-        editor.replace(node, [first.inputs[0]])
+        is_computed = first.inputs[0] is not None and first.inputs[0].producer() is not None
+        if not (is_computed and dtype.name in HALF_TYPES):  # There the second cast rounds.
+            editor.replace(node, [first.inputs[0]])
     elif _converts_alike(source, middle, target):
         editor.set_inputs(node, [first.inputs[0]])
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from clika_core._ir.loops.expressions import REDUCTIONS, Expr, NotAView, expr, load, rewrite, walk
 from clika_core._ir.loops.kernels import Attention, Loop, LoopKernel, MatMul
+from clika_core._ir.loops.tensor import is_half
 from clika_core._ir.loops.views import Buffer
 
 # A tile of queries and results must fit in fast memory.
@@ -25,8 +26,8 @@ def attention_of(second: MatMul, private: Mapping[Buffer, LoopKernel]) -> Attent
         (store,) = softmax.reshaped(second.a.shape).stores
     except NotAView:
         return None
-    probabilities, nan_to_zero = _without_nan_guard(store.value)
-    scores = _softmax_input(probabilities)
+    probabilities, nan_to_zero = _without_nan_guard(_unrounded(store.value))
+    scores = _softmax_input(_unrounded(probabilities))
     if scores is None or store.target != second.a:
         return None
     parts = walk([scores])
@@ -59,6 +60,15 @@ def _with_product(scores: Expr, first: MatMul, second: MatMul) -> Expr | None:
     score = rewrite(scores, lambda part: store.value if part is load(store.target) else part)
     still_reads = any(part.op == "load" and part.payload.buffer is store.target.buffer for part in walk([score]))
     return None if still_reads or score.dtype != np.float32 else score
+
+
+def _unrounded(value: Expr) -> Expr:
+    """Exporters cast the probabilities back to half precision. The fused kernel never holds them, so cannot round."""
+    while value.op == "cast" and value.dtype == np.float32 and is_half((narrow := value.args[0]).dtype):
+        if narrow.op != "cast" or narrow.args[0].dtype != np.float32:
+            break
+        value = narrow.args[0]
+    return value
 
 
 def _without_nan_guard(value: Expr) -> tuple[Expr, bool]:

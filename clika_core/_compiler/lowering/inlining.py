@@ -32,6 +32,10 @@ class Inlining:
             for value in dict.fromkeys(node.inputs):
                 if value is not None:
                     self._users.setdefault(value, []).append(node)
+        #: Values that only elementwise work and reductions read.
+        self.read_by_loops = {
+            value for value, users in self._users.items() if all(family(user) in ("map", "reduce") for user in users)
+        }
         self._from_reductions = self._row_statistics(partition)
         self._sinks: dict[Value, object] = {}
         for node in reversed(partition.nodes):

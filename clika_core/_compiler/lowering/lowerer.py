@@ -108,10 +108,10 @@ class _Lowering:
         if all(value is None or 0 in shape_of(value) for value in node.outputs):
             return [b.number(0) for _ in node.outputs]
         inputs = [None if value is None else self._tensor(value) for value in node.inputs]
+        if entry.family != "view" or b.output.dtype == np.float32:
+            inputs = [x.cast(np.float32) if x is not None and is_half(x.dtype) else x for x in inputs]
         if node in self._inlining.concatenations:
             return [self._concatenate(node, [x for x in inputs if x is not None])]
-        if entry.family != "view":
-            inputs = [x.cast(np.float32) if x is not None and is_half(x.dtype) else x for x in inputs]
         assert node.resolved is not None
         lower = entry.bind(node.resolved, len(node.outputs))
         results = lower(b, *inputs) if node.custom is None else checked_call(lower, b, inputs)
@@ -147,6 +147,8 @@ class _Lowering:
             return b.shallow(x)
         if x.quantized is not None:  # Its integers take a quarter of the memory, and some users want just those.
             return attrs.evolve(x.quantized, integers=b.store(x.quantized.integers)).real().cast(x.dtype)
+        if x.expr.view is None and x.unwidened().expr.view is not None and value in self._inlining.read_by_loops:
+            return x  # Widening at each load costs less than a float32 copy.
         # Any other view is either in its place already, or another value's memory.
         is_fresh = x.expr.view is None or b.node in self._inlining.accumulating
         if is_fresh and (place := self._place_in_concatenation(value, x)):

@@ -6,13 +6,24 @@ import numpy as np
 
 from clika_core.backend import Array, invalid
 from clika_cpu.kernels.arguments import require_broadcast, require_rank, require_same_type, require_shape
-from clika_cpu.kernels.numerics import rounds_once
+from clika_cpu.kernels.numerics import is_half, rounds_once, rounds_once_but_for_weights, widened
 from clika_cpu.kernels.registry import kernel
 
+# Half-precision weights are widened in panels of about this many, so that the whole never exists as float32.
+PANEL_ELEMENTS = 1 << 18
 
-@kernel("MatMul")
-@rounds_once
+
+@kernel("MatMul", half_weights=(1,))
 def matmul(a: Array, b: Array) -> Array:
+    if b.ndim < 2 or b.size <= PANEL_ELEMENTS or not is_half(b.dtype):
+        return _product(a, b)
+    wide, step = widened(a), max(PANEL_ELEMENTS * b.shape[-1] // b.size, 1)
+    panels = [_product(wide, b[..., start : start + step]) for start in range(0, b.shape[-1], step)]
+    return np.concatenate(panels, -1).astype(a.dtype, copy=False)
+
+
+@rounds_once
+def _product(a: Array, b: Array) -> Array:
     require_same_type(a, b)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise invalid(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
@@ -23,8 +34,8 @@ def matmul(a: Array, b: Array) -> Array:
     return np.ascontiguousarray(a) @ np.ascontiguousarray(b)
 
 
-@kernel("Gemm")
-@rounds_once
+@kernel("Gemm", half_weights=(1,))
+@rounds_once_but_for_weights
 def gemm(
     a: Array,
     b: Array,
@@ -52,8 +63,8 @@ def _scaled(x: Array, factor: float) -> Array:
     return x * (np.array(factor).astype(x.dtype) if float(factor).is_integer() else factor)
 
 
-@kernel("GroupedMatMul")
-@rounds_once
+@kernel("GroupedMatMul", half_weights=(1,))
+@rounds_once_but_for_weights
 def grouped_matmul(x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int = 0) -> Array:
     if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2):
         raise invalid(f"the inputs must have ranks 2, 3 and 2, found {x.ndim}, {weights.ndim} and {groups.ndim}")

@@ -23,6 +23,10 @@ def is_integer(dtype: np.dtype) -> bool:
     return "int" in dtype.name
 
 
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def widened(x: Array) -> Array:
     """The same values in a type that numpy computes well in: float32 for narrow floats, int8 below a byte."""
     if is_float(x.dtype):
@@ -36,6 +40,17 @@ def rounds_once(function: Callable[Arguments, Array]) -> Callable[Arguments, Arr
     @functools.wraps(function)
     def wrapper(*inputs: Any, **attributes: Any) -> Array:
         wide: Any = [x if x is None else widened(x) for x in inputs]
+        return np.asarray(function(*wide, **attributes)).astype(inputs[0].dtype, copy=False)
+
+    return wrapper
+
+
+def rounds_once_but_for_weights(function: Callable[Arguments, Array]) -> Callable[Arguments, Array]:
+    """As `rounds_once`, for a kernel that hands its second input to `matmul`, which widens it piece by piece."""
+
+    @functools.wraps(function)
+    def wrapper(*inputs: Any, **attributes: Any) -> Array:
+        wide: Any = [x if x is None or position == 1 else widened(x) for position, x in enumerate(inputs)]
         return np.asarray(function(*wide, **attributes)).astype(inputs[0].dtype, copy=False)
 
     return wrapper

@@ -84,7 +84,7 @@ def _visible(mask: Array, shape: tuple[int, ...], first_query: int) -> Array:
     raise invalid(f"a mask of shape {list(mask.shape)} does not fit a batch of {batch} with {keys} keys")
 
 
-@microsoft_kernel("Attention", declines=lacking("do_rotary"))
+@microsoft_kernel("Attention", declines=lacking("do_rotary"), half_weights=(1,))
 def attention(
     x: Array,
     weights: Array,
@@ -105,7 +105,7 @@ def attention(
 ) -> tuple[Array, ...]:
     if past_present_share_buffer and past_sequence_length is None:
         raise invalid("past_present_share_buffer needs the input past_sequence_length")
-    projected = with_bias(matmul(widened(x), widened(weights)), bias)
+    projected = with_bias(matmul(widened(x), weights), bias)
     past_length = past_sequence_length if past_present_share_buffer else None
     settings = Settings(num_heads, scale, unidirectional, mask_filter_value)
     outputs = settings.attend_to_self(projected, qkv_hidden_sizes, mask_index, attention_bias, past, past_length)

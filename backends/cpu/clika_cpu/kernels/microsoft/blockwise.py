@@ -9,7 +9,7 @@ from clika_cpu.kernels.arguments import checked_axis, checked_indices, checked_s
 from clika_cpu.kernels.linear_algebra import matmul
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.microsoft.fused import with_bias
-from clika_cpu.kernels.numerics import widened
+from clika_cpu.kernels.numerics import element_type, widened
 from clika_cpu.kernels.refusals import lacking, require_within
 
 # Weights are expanded in panels of about this many, so that the whole matrix never exists as floats.
@@ -108,6 +108,7 @@ def gather_block_quantized(
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
+    output_dtype: int = 0,  # not in files: the core asks for float32 from half-precision scales
 ) -> Array:
     gather_axis, quantize_axis = checked_axis(gather_axis, data.ndim), checked_axis(quantize_axis, data.ndim)
     require_choice("bits", bits, (2, 4, 8))
@@ -137,4 +138,5 @@ def gather_block_quantized(
         require_shape("zero_points", zero_points, [*block_shape[:-1], last])
     zeros = (2 ** (bits - 1) if in_bytes else 0) if zero_points is None else per_element(zero_points)
     y = (gathered(data, picked) - zeros) * per_element(np.broadcast_to(scales, block_shape))
-    return y.reshape((*shape[:gather_axis], *indices.shape, *shape[gather_axis + 1 :])).astype(scales.dtype, copy=False)
+    dtype = element_type(output_dtype) if output_dtype else scales.dtype
+    return y.reshape((*shape[:gather_axis], *indices.shape, *shape[gather_axis + 1 :])).astype(dtype, copy=False)

@@ -123,7 +123,7 @@ def require_experts(logits: Array, *weights: Array | None) -> None:
             raise invalid(f"router_probs {list(logits.shape)} and weights {list(part.shape)} differ in their experts")
 
 
-@microsoft_kernel("MoE", declines=only_attributes(*attrs.fields_dict(Mixture)))
+@microsoft_kernel("MoE", declines=only_attributes(*attrs.fields_dict(Mixture)), half_weights=(2, 4, 6))
 def mixture_of_experts(
     x: Array,
     logits: Array,

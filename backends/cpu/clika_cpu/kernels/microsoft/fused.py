@@ -9,7 +9,7 @@ from clika_cpu.kernels.convolution import conv
 from clika_cpu.kernels.linear_algebra import gemm, matmul
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.named_activations import named_activation
-from clika_cpu.kernels.numerics import rounds_once, widened
+from clika_cpu.kernels.numerics import rounds_once, rounds_once_but_for_weights, widened
 from clika_cpu.kernels.sliding import Sizes
 
 
@@ -38,8 +38,8 @@ def quick_gelu(x: Array, *, alpha: float = 1.702) -> Array:
     return swish(x, alpha=alpha)
 
 
-@microsoft_kernel("FusedMatMul", "TransposeMatMul")
-@rounds_once
+@microsoft_kernel("FusedMatMul", "TransposeMatMul", half_weights=(1,))
+@rounds_once_but_for_weights
 def fused_matmul(
     a: Array,
     b: Array,
@@ -58,8 +58,8 @@ def _factor(x: Array, transposed: int, rows_first: int) -> Array:
     return x.mT if transposed and x.ndim > 1 else x
 
 
-@microsoft_kernel("FusedGemm")
-@rounds_once
+@microsoft_kernel("FusedGemm", half_weights=(1,))
+@rounds_once_but_for_weights
 def fused_gemm(
     a: Array,
     b: Array,

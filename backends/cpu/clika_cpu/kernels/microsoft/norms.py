@@ -50,7 +50,7 @@ def skip_simplified_layer_norm(
     return y.astype(x.dtype, copy=False), np.zeros_like(inverse), inverse, summed.astype(x.dtype, copy=False)
 
 
-@microsoft_kernel("EmbedLayerNormalization")
+@microsoft_kernel("EmbedLayerNormalization", half_weights=(2, 3, 4))
 def embed_layer_norm(
     input_ids: Array,
     segment_ids: Array | None,
@@ -72,7 +72,7 @@ def embed_layer_norm(
             raise invalid("segment_ids need segment embeddings")
         summed += _rows("segment_ids", segment_ids, segments)
     y = layer_norm(summed, gamma, beta, epsilon=epsilon)[0]
-    return y.astype(words.dtype, copy=False), _lengths(mask, input_ids), summed.astype(words.dtype, copy=False)
+    return y.astype(gamma.dtype, copy=False), _lengths(mask, input_ids), summed.astype(gamma.dtype, copy=False)
 
 
 @microsoft_kernel("QEmbedLayerNormalization")

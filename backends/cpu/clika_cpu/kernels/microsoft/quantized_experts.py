@@ -107,7 +107,7 @@ def _declines(node: Node) -> str | None:
     return known(node) or lacking(inputs=_ACTIVATION_SCALES)(node)
 
 
-@microsoft_kernel("QMoE", declines=_declines)
+@microsoft_kernel("QMoE", declines=_declines, half_weights=(3, 6, 9))
 def quantized_mixture_of_experts(
     x: Array,
     logits: Array,
