@@ -123,7 +123,6 @@ def test_a_failed_cublas_falls_back_to_generated_kernels_and_says_so(state, fail
         ("float", "fp16", ("COMPUTE_32F_FAST_16F", "float32")),
         ("float", "bf16", ("COMPUTE_32F_FAST_16BF", "float32")),
         ("double", "tf32", ("COMPUTE_64F", "float64")),
-        ("float16", "exact", ("COMPUTE_32F", "float16")),
     ],
 )
 def test_precision_chooses_the_matrix_units(state, kind, precision, expected):
@@ -131,6 +130,20 @@ def test_precision_chooses_the_matrix_units(state, kind, precision, expected):
     product = model(f"({kind}[N,3] x) => ({kind}[N,3] y) {{ y = MatMul(x, w) }}", w=w)
     equal(clika.load(product, "cuda", precision=precision).run([x]), [x @ w])
     assert state.compute_types == [expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes", "expected"),
+    [
+        ("float16", "a = Relu(x) y = MatMul(a, w)", "float16"),
+        ("float", "a = Relu(x) v = Cast<to=1>(w) y = MatMul(a, v)", None),
+    ],
+)
+def test_only_a_float16_model_has_a_large_layers_input_narrowed(state, kind, nodes, expected):
+    x, w = floats(2, 256).astype(expected or "float32"), np.eye(256, dtype=np.float16)
+    layer = model(f"({kind}[N,256] x) => ({kind}[N,256] y) {{ {nodes} }}", w=w)
+    equal(clika.load(layer, "cuda", optimize=False).run([x]), [np.maximum(x, 0)])
+    assert state.compute_types == ([("COMPUTE_32F", expected)] if expected else [])
 
 
 def test_running_out_of_memory_leaves_the_graph_usable_and_closing_frees_it(state):

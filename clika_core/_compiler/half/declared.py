@@ -52,9 +52,7 @@ def result_types(node: Node, inputs: Sequence[Half | None]) -> list[Half | None]
     likely = _named_type(node) or (None if is_named else next(filter(None, inputs), None))
     schema = schema_of(node.op_type, node.domain) if likely or any(inputs) else None
     if schema is None or not schema.outputs:
-        # ONNX Runtime's operators give their main result the type of their floats.
-        main = None if node.op_type == "QuantizeLinear" else likely
-        return [main if position == 0 else None for position in range(len(node.outputs))]
+        return [_of_contributed(node, position, likely) for position in range(len(node.outputs))]
 
     given: dict[str, Half | None] = {}
     for position, half in enumerate(inputs if schema.inputs else ()):
@@ -71,6 +69,14 @@ def result_types(node: Node, inputs: Sequence[Half | None]) -> list[Half | None]
         return Half(likely.dtype, is_tensor) if likely and allowed else None
 
     return [type_of(_formal(schema.outputs, position)) for position in range(len(node.outputs))]
+
+
+def _of_contributed(node: Node, position: int, floats: Half | None) -> Half | None:
+    """ONNX Runtime's operators give a result the type of their floats, unless it holds integers or statistics."""
+    has_statistics = node.op_type.endswith("SimplifiedLayerNormalization") or node.op_type == "SkipLayerNormalization"
+    if floats is None or node.op_type == "QuantizeLinear" or (has_statistics and position in (1, 2)):
+        return None
+    return Half(floats.dtype, is_tensor=position == 0)
 
 
 def _named_type(node: Node) -> Half | None:
