@@ -47,7 +47,14 @@ def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler]:
         return []
     load = _deferred("loader", "load")
     return [
-        PartitionCompiler("jit", _deferred(module, "declines"), _deferred(module, "compile_partition"), priority, load)
+        PartitionCompiler(
+            "jit",
+            _deferred(module, "declines"),
+            _deferred(module, "compile_partition"),
+            priority,
+            load,
+            half_weights=True,
+        )
         for module, priority in (("jit.compiler", 10), ("jit.trees", 9))
     ]
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from clika_cpu.kernels.numerics import element_type, is_half
+from clika_core.backend import element_type
+from clika_cpu.kernels.numerics import is_half
 from clika_cpu.kernels.registry import kernel
 
 

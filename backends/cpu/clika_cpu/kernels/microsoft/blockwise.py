@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import checked_axis, checked_indices, checked_shape, require_choice, require_shape
 from clika_cpu.kernels.linear_algebra import matmul
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.microsoft.fused import with_bias
-from clika_cpu.kernels.numerics import element_type, widened
+from clika_cpu.kernels.numerics import widened
 from clika_cpu.kernels.refusals import lacking, require_within
 
 # Weights are expanded in panels of about this many, so that the whole matrix never exists as floats.
