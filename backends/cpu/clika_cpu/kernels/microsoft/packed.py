@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import integers, require_choice, require_shape
 from clika_cpu.kernels.gguf import dequantize_packed
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.microsoft.blockwise import product_by_panels
-from clika_cpu.kernels.numerics import element_type, rounds_once
+from clika_cpu.kernels.numerics import rounds_once
 
 # By `packed_type`, which follows the numbers of GGUF's types.
 _PLAIN_TYPES = {0: np.float32, 1: np.float16, 30: ml_dtypes.bfloat16}
