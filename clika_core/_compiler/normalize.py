@@ -5,6 +5,9 @@ from clika_core._ir.nodes import Node
 from clika_core.ops._catalog import custom_record, record_of
 from clika_core.ops._upgrading import Rewrite
 
+#: Some exporters write these values where they mean an attribute's default, and ONNX Runtime takes them so.
+_UNSET = {"auto_pad": "", "stash_type": 0}
+
 
 def normalize(node: Node, opset: int) -> list[Node]:
     """The nodes that compute what `node` means at version `opset` of its domain, into the same output values.
@@ -13,6 +16,8 @@ def normalize(node: Node, opset: int) -> list[Node]:
     """
     if opset < 6 and not node.domain:
         node.attributes.pop("consumed_inputs", None)
+    if node.domain in ("", "com.microsoft"):
+        _drop_unset_attributes(node)
     node.custom = custom_record(node.operator)
     record = record_of(node)
     if record is None or not record.upgrades:
@@ -30,3 +35,10 @@ def normalize(node: Node, opset: int) -> list[Node]:
     for upgraded in nodes:
         upgraded.custom = custom_record(upgraded.operator)
     return nodes
+
+
+def _drop_unset_attributes(node: Node) -> None:
+    for name, unset in _UNSET.items():
+        value = node.attributes.get(name)
+        if isinstance(value, str | int) and value == unset:
+            del node.attributes[name]

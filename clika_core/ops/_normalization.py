@@ -9,7 +9,7 @@ from clika_core._ir.loops.builder import Builder
 from clika_core._ir.loops.expressions import walk
 from clika_core._ir.loops.tensor import Tensor, equal, sqrt, where
 from clika_core._plugins.operators import Operator
-from clika_core.ops._context import Context, Fact, Inferred, axes_of, axis_of, check, common_type, result
+from clika_core.ops._context import Context, Fact, Inferred, axis_of, check, common_type, result
 from clika_core.ops._declining import unless_float
 from clika_core.ops._elementwise import raised
 from clika_core.ops._reductions import Axes, axes_from, mean, reduced_shape
@@ -188,7 +188,8 @@ def upgrade_early_mean_variance_normalization(rewrite: Rewrite) -> None:
 def infer_mean_variance_normalization(
     c: Context, x: Fact, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Inferred:
-    return result(x.dtype, x.shape, axes=tuple(sorted(axes_of(axes or range(x.rank), x.rank))), epsilon=epsilon)
+    chosen = {axis_of(axis, x.rank) for axis in axes or range(x.rank)}
+    return result(x.dtype, x.shape, axes=tuple(sorted(chosen)), epsilon=epsilon)
 
 
 def lower_mean_variance_normalization(b: Builder, x: Tensor, *, axes: Axes, epsilon: float) -> Tensor:

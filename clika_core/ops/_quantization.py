@@ -7,7 +7,7 @@ import numpy as np
 
 from clika_core._element_types import element_type
 from clika_core._ir.assumptions import Undecided
-from clika_core._ir.dims import Dim, product
+from clika_core._ir.dims import Dim, Sym, product
 from clika_core._ir.loops.builder import Builder
 from clika_core._ir.loops.expressions import walk
 from clika_core._ir.loops.tensor import Quantized, Tensor, apply, equal, maximum, minimum, where
@@ -21,12 +21,18 @@ from clika_core.ops._sliding import Windows
 from clika_core.ops._zero_points import centred_convolution, centred_product
 
 
+def _is_single(c: Context, parameter: Fact) -> bool:
+    """Whether it has one element, also where the model leaves its length open. The lowering then sees sizes of 1."""
+    return all(c.try_equal(size, 1) and c.resolve(size) == 1 for size in parameter.shape)
+
+
 def per_tensor_or(c: Context, count: Dim, *parameters: Fact | None) -> None:
     """Each scale or zero point must be a single number, or a vector of `count`."""
     for parameter in parameters:
         if parameter is None or product(parameter.shape) == 1:
             continue
-        if parameter.rank != 1 or not c.try_equal(parameter.shape[0], count):
+        is_vector = parameter.rank == 1 and c.try_equal(parameter.shape[0], count)
+        if not (is_vector or _is_single(c, parameter)):
             raise Undecided
 
 
@@ -41,9 +47,11 @@ def _axis(c: Context, x: Fact, scale: Fact, zero_point: Fact | None, axis: int, 
         if not whole or any(p is not None and p.shape != expected for p in (scale, zero_point)):
             raise Undecided
         return axis
-    if product(scale.shape) == 1:
+    if _is_single(c, scale):
         per_tensor_or(c, 1, zero_point)
         return None
+    if not -x.rank <= axis < x.rank and isinstance(product(scale.shape), Sym):
+        raise Undecided  # The axis does not matter in a run whose scale has one element.
     per_tensor_or(c, x.shape[axis_of(axis, x.rank)], scale, zero_point)
     return axis_of(axis, x.rank)
 

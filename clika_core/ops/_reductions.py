@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from clika_core._ir import dims
-from clika_core._ir.assumptions import Undecided
 from clika_core._ir.dims import Shape
 from clika_core._ir.loops.builder import Builder
 from clika_core._ir.loops.tensor import Tensor, equal, exp, is_nan, log, sqrt, where
 from clika_core._ir.nodes import Node
 from clika_core._plugins.operators import Operator
 from clika_core.ops._catalog import several
-from clika_core.ops._context import Context, Fact, Inferred, axes_of, axis_of, result
+from clika_core.ops._context import Context, Fact, Inferred, axis_of, result
 from clika_core.ops._declining import input_shape, unless_few, unless_float, unless_number
 from clika_core.ops._upgrading import axes_to_input
 
@@ -29,10 +28,10 @@ def infer_reduce(
     c: Context, x: Fact, axes: Fact | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Inferred:
     given = [] if axes is None else c.integers(axes)
-    if len({axis_of(axis, x.rank) for axis in given}) < len(given):
-        raise Undecided
-    chosen = axes_of(given, x.rank) if given or noop_with_empty_axes else tuple(range(x.rank))
-    return result(x.dtype, reduced_shape(x, chosen, keepdims), axes=tuple(sorted(chosen)))
+    # A scalar counts as a vector of one element here, as it does in PyTorch.
+    named = {axis_of(axis, max(x.rank, 1)) for axis in given}
+    chosen = tuple(axis for axis in range(x.rank) if axis in named or not (given or noop_with_empty_axes))
+    return result(x.dtype, reduced_shape(x, chosen, keepdims), axes=chosen)
 
 
 def lower_reduce(b: Builder, x: Tensor, *_: Tensor, axes: Axes) -> Tensor:

@@ -60,6 +60,12 @@ def _factors(c: Context, x: Fact, asked: list[Dim], axes: tuple[int, ...], polic
     return factors if policy == "stretch" else [(min if policy == "not_larger" else max)(factors)] * len(factors)
 
 
+def upgrade_empty_nearest_mode(rewrite: Rewrite) -> None:
+    """ONNX Runtime takes an empty name for the rounding of opset 10."""
+    if isinstance(name := rewrite.attributes.get("nearest_mode"), str) and not name:
+        rewrite.attributes["nearest_mode"] = "ceil_if_shrinking"
+
+
 def _scaled(size: Dim, factor: float) -> Dim:
     """Sizes scale in float32. Of an unknown size, only short binary fractions do so as they do in integers."""
     ratio = Fraction(factor)
@@ -198,6 +204,12 @@ def upgrade_upsample_image(rewrite: Rewrite) -> None:
 
 
 OPERATORS = [
-    Operator("Resize", upgrades={11: upgrade_resize}, shape=infer_resize, lower=lower_resize, declines=_unusual),
+    Operator(
+        "Resize",
+        upgrades={11: upgrade_resize, EVERY_VERSION: upgrade_empty_nearest_mode},
+        shape=infer_resize,
+        lower=lower_resize,
+        declines=_unusual,
+    ),
     Operator("Upsample", upgrades={7: upgrade_upsample_image, EVERY_VERSION: upgrade_resize}),
 ]

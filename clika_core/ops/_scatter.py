@@ -15,6 +15,12 @@ _COMBINATIONS = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": 
 MAX_UPDATES = 16
 
 
+def upgrade_empty_reduction(rewrite: Rewrite) -> None:
+    """ONNX Runtime takes an empty name for "none"."""
+    if isinstance(name := rewrite.attributes.get("reduction"), str) and not name:
+        rewrite.take("reduction")
+
+
 def _scattered(c: Context, x: Fact, indices: Fact, updates: Fact, axes: range, reduction: str, **more: int) -> Inferred:
     check(indices.dtype.kind == "i", f"the indices must be int32 or int64, found {indices.dtype}")
     # Generated code writes position 0 in place of a bad index, so there must be one.
@@ -93,11 +99,19 @@ def upgrade_scatter(rewrite: Rewrite) -> None:
 OPERATORS = [
     Operator(
         "ScatterElements",
+        upgrades={EVERY_VERSION: upgrade_empty_reduction},
         shape=infer_scatter_elements,
         lower=lower_scatter_elements,
         declines=_many_elements,
         fuses_as="kernel",
     ),
-    Operator("ScatterND", shape=infer_scatter_nd, lower=lower_scatter_nd, declines=_many_slices, fuses_as="kernel"),
+    Operator(
+        "ScatterND",
+        upgrades={EVERY_VERSION: upgrade_empty_reduction},
+        shape=infer_scatter_nd,
+        lower=lower_scatter_nd,
+        declines=_many_slices,
+        fuses_as="kernel",
+    ),
     Operator("Scatter", upgrades={EVERY_VERSION: upgrade_scatter}),
 ]

@@ -1,11 +1,12 @@
 """Operators that rearrange, split and join tensors."""
 
+import functools
 from collections.abc import Sequence
 
 from clika_core._element_types import TYPE_CODES
 from clika_core._ir import dims
 from clika_core._ir.assumptions import Undecided
-from clika_core._ir.dims import Dim, Sym, product
+from clika_core._ir.dims import Dim, Shape, Sym, product
 from clika_core._ir.loops.builder import Builder
 from clika_core._ir.loops.tensor import Tensor, equal, where
 from clika_core._ir.nodes import Node
@@ -59,7 +60,7 @@ def infer_flatten(c: Context, x: Fact, *, axis: int = 1) -> Inferred:
 def infer_squeeze(c: Context, x: Fact, axes: Fact | None = None) -> Inferred:
     if axes is None:
         return result(x.dtype, [dim for dim in x.shape if not c.equal(dim, 1, usually=False)])
-    removed = axes_of(c.integers(axes), x.rank)
+    removed = sorted({axis_of(axis, x.rank) for axis in c.integers(axes)})
     if not removed:
         raise Undecided
     for axis in removed:
@@ -114,14 +115,45 @@ def upgrade_concat(rewrite: Rewrite) -> None:
     rewrite.attributes.setdefault("axis", 1)
 
 
+def _counted_parts(c: Context, shapes: Sequence[Shape], axis: int) -> Sequence[Shape]:
+    """The parts whose other sizes must agree. One with nothing along the axis, such as a dummy cache, may differ."""
+    other_axes = [i for i in range(len(shapes[0])) if i != axis]
+    if all(c.try_equal(shape[i], shapes[0][i]) for shape in shapes for i in other_axes):
+        return shapes
+    counted = []
+    for shape in shapes:
+        if not c.equal(shape[axis], 0, usually=False):
+            counted.append(shape)
+        elif c.resolve(shape[axis]) != 0:  # The lowering can leave out only a part that it sees to be empty.
+            raise Undecided
+    return counted or shapes[:1]
+
+
+def _joined_size(c: Context, shapes: Sequence[Shape], axis: int, other_axis: int) -> Dim:
+    """A size of Concat's result that holds in every run, whichever parts are empty."""
+    certain = [shape for shape in shapes if dims.at_most(1, shape[axis])]
+    if certain:
+        sizes = (shape[other_axis] for shape in certain)
+        return functools.reduce(lambda a, b: c.require_equal(a, b, f"the sizes of axis {other_axis}"), sizes)
+    # If all the parts are empty, the result is the first.
+    possible = {shape[other_axis] for shape in shapes if shape[axis] != 0} | {shapes[0][other_axis]}
+    return possible.pop() if len(possible) == 1 else c.unknown()
+
+
 def infer_concat(c: Context, first: Fact, *others: Fact, axis: int) -> Inferred:
-    axis = axis_of(axis, first.rank)
-    shape = list(first.shape)
+    axis, dtype = axis_of(axis, first.rank), common_type(first, *others)
     for x in others:
         check(x.rank == first.rank, f"the inputs must have one rank, found {first.rank} and {x.rank}")
-        for i, dim in enumerate(x.shape):
-            shape[i] = shape[i] + dim if i == axis else c.require_equal(shape[i], dim, f"the sizes of axis {i}")
-    return result(common_type(first, *others), shape, axis=axis)
+    shapes = [x.shape for x in (first, *others)]
+    if c.sound:
+        total = sum(shape[axis] for shape in shapes)
+        sizes = [total if i == axis else _joined_size(c, shapes, axis, i) for i in range(first.rank)]
+        return result(dtype, sizes, axis=axis)
+    joined, *rest = map(list, _counted_parts(c, shapes, axis))
+    for shape in rest:
+        for i, dim in enumerate(shape):
+            joined[i] = joined[i] + dim if i == axis else c.require_equal(joined[i], dim, f"the sizes of axis {i}")
+    return result(dtype, joined, axis=axis)
 
 
 def lower_concat_by_selection(b: Builder, *parts: Tensor, axis: int) -> Tensor:
@@ -144,8 +176,7 @@ def upgrade_split(rewrite: Rewrite) -> None:
 def infer_split(c: Context, x: Fact, sizes: Fact | None = None, *, axis: int = 0, num_outputs: int) -> Inferred:
     axis = axis_of(axis, x.rank)
     total = x.shape[axis]
-    if sizes is not None:
-        parts = [c.size(size, "a part's size") for size in c.elements(sizes)]
+    if parts := [] if sizes is None else [c.size(size, "a part's size") for size in c.elements(sizes)]:
         check(len(parts) == num_outputs, f"expected {num_outputs} sizes, found {len(parts)}")
         c.require_equal(sum(parts), total, "the sum of the parts and the axis")
     else:

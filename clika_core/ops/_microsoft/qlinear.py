@@ -98,7 +98,7 @@ def lower_qlinear_concat(b: Builder, scale: Tensor, zero: Tensor, *inputs: Tenso
     parts = [
         _lower_through_floats(lambda b, x: x, b, *inputs[i : i + 3], scale, zero) for i in range(0, len(inputs), 3)
     ]
-    return b.concatenate(parts, axis)
+    return b.concatenate([part for part in parts if part.shape[axis] != 0], axis)
 
 
 OPERATORS = [

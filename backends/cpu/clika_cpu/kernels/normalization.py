@@ -8,7 +8,6 @@ import numpy as np
 from clika_core.backend import Array, element_type, invalid
 from clika_cpu.kernels.arguments import (
     along,
-    checked_axes,
     checked_axis,
     require_broadcast,
     require_choice,
@@ -112,7 +111,7 @@ def batch_norm(
 @kernel("MeanVarianceNormalization")
 @rounds_once
 def mean_variance_norm(x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Array:
-    deviations, _, variance = _moments(x, checked_axes(axes or range(x.ndim), x.ndim))
+    deviations, _, variance = _moments(x, tuple({checked_axis(axis, x.ndim) for axis in axes or range(x.ndim)}))
     return deviations / (np.sqrt(variance) + epsilon)
 
 

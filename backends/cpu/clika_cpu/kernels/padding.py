@@ -32,7 +32,7 @@ def pad(
 ) -> Array:
     require_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
     chosen = range(x.ndim) if axes is None else checked_axes(integers("axes", axes), x.ndim)
-    amounts = integers("pads", pads)
+    amounts = integers("pads", pads.reshape(-1))
     if len(amounts) != 2 * len(chosen):
         raise invalid(f"pads must have {2 * len(chosen)} elements, found {amounts}")
     margins = [(0, 0)] * x.ndim

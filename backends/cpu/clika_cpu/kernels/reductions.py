@@ -22,9 +22,9 @@ def _reduction(op_type: str) -> Callable[[Reduction], Reduction]:
         @rounds_once
         def run(x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
             listed = [] if axes is None else integers("axes", axes)
-            chosen = tuple({checked_axis(axis, x.ndim) for axis in listed})
-            if not chosen and not noop_with_empty_axes:
-                chosen = tuple(range(x.ndim))
+            # A scalar counts as a vector of one element here, as it does in PyTorch.
+            named = {checked_axis(axis, max(x.ndim, 1)) for axis in listed}
+            chosen = tuple(axis for axis in range(x.ndim) if axis in named or not (listed or noop_with_empty_axes))
             result = reduce(x, chosen)
             return result if keepdims else np.squeeze(result, chosen)
 

@@ -93,14 +93,19 @@ def tile(x: Array, repeats: Array) -> Array:
 @kernel("Concat")
 def concat(first: Array, *others: Array, axis: int) -> Array:
     require_same_type(first, *others)
-    return np.concatenate([first, *others], checked_axis(axis, first.ndim))
+    axis = checked_axis(axis, first.ndim)
+    if any(x.ndim != first.ndim for x in others):
+        raise invalid(f"the inputs must have one rank, found {[x.ndim for x in (first, *others)]}")
+    # A part with nothing along the axis, such as a dummy cache, may differ in its other sizes.
+    parts = [x for x in (first, *others) if x.shape[axis] > 0]
+    return np.concatenate(parts or [first], axis)
 
 
 @kernel("Split")
 def split(x: Array, lengths: Array | None = None, *, axis: int = 0, num_outputs: int) -> tuple[Array, ...]:
     axis = checked_axis(axis, x.ndim)
     size = x.shape[axis]
-    if lengths is None:
+    if lengths is None or lengths.size == 0:
         chunk = -(-size // num_outputs)
         parts = [chunk] * (num_outputs - 1) + [size - chunk * (num_outputs - 1)]
     else:
