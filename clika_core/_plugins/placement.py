@@ -62,6 +62,10 @@ class Device(abc.ABC):
     def synchronize(self, stream: Stream | None = None) -> None:  # noqa: B027
         """Wait for the work that is queued on `stream`, or on the active one."""
 
+    def synchronize_all(self) -> None:
+        """Wait for the work on every stream, those of other libraries too, as far as the device can know of it."""
+        self.synchronize()
+
     def __str__(self) -> str:
         return self.backend if self.backend == "cpu" else f"{self.backend}:{self.index}"
 

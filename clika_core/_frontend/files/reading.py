@@ -3,6 +3,7 @@
 import errno
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -20,6 +21,8 @@ from clika_core._frontend.files.validation import check_versions
 from clika_core._frontend.files.wire import without_large_weights
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+#: A message, the bytes that its large tensors refer to, and the way to its data files.
+_Parsed = tuple[onnx.ModelProto, Contents, Locate | None]
 
 _STATUS_OF_ERRNO = {
     errno.ENOENT: Status.NOT_FOUND,
@@ -32,11 +35,14 @@ _STATUS_OF_ERRNO = {
 }
 
 
-def read_model(source: Source) -> ir.Model:
+def read_model(source: Source, external: Callable[[Contents, Locate | None], ExternalData] = ExternalData) -> ir.Model:
     """The model at a path or an hf:// address, in serialized bytes, or in a ModelProto, which is not kept."""
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
     try:
-        return _read(source)
+        proto, own_bytes, locate = _read(source)
+        model = decode_model(proto, external(own_bytes, locate).read)
+        check_versions(model)
+        return model
     except ClikaError as error:
         raise ClikaError(error.code, f"cannot open {label}: {error.message}") from error.__cause__
     except OSError as error:
@@ -56,9 +62,9 @@ def file_error(action: str, error: OSError) -> ClikaError:
     return ClikaError(status, f"{action}: {error.strerror or error}")
 
 
-def _read(source: Source) -> ir.Model:
+def _read(source: Source) -> _Parsed:
     if isinstance(source, onnx.ModelProto):
-        return _decode(source, b"", None)
+        return source, b"", None
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_binary(bytes(source), None)
     if not isinstance(source, str | os.PathLike):
@@ -76,7 +82,7 @@ def _read(source: Source) -> ir.Model:
     return _read_file(path, beside(path))
 
 
-def _read_file(path: Path, locate: Locate) -> ir.Model:
+def _read_file(path: Path, locate: Locate) -> _Parsed:
     if path.is_dir():
         models = sorted(found.name for found in path.glob("*.onnx"))
         raise invalid("it is a folder, not a model file" + (f"; it holds {', '.join(models[:5])}" if models else ""))
@@ -86,10 +92,10 @@ def _read_file(path: Path, locate: Locate) -> ir.Model:
     # Whatever its extension, a file is binary if it starts with field 1, the IR version.
     if (form := text_format(path)) is None or contents[:1] == b"\x08":
         return _read_binary(contents, locate)
-    return _decode(_parse_text(contents, form), b"", locate)
+    return _parse_text(contents, form), b"", locate
 
 
-def _read_binary(contents: Contents, locate: Locate | None) -> ir.Model:
+def _read_binary(contents: Contents, locate: Locate | None) -> _Parsed:
     try:
         proto = onnx.ModelProto.FromString(without_large_weights(contents))
     except DecodeError as error:
@@ -98,7 +104,7 @@ def _read_binary(contents: Contents, locate: Locate | None) -> ir.Model:
         raise _not_a_model(contents, "not an ONNX model: it has no IR version and no opset import")
     if isinstance(contents, MappedFile):
         contents.drop_pages(0, len(contents))
-    return _decode(proto, contents, locate)
+    return proto, contents, locate
 
 
 def _parse_text(contents: Contents, form: str) -> onnx.ModelProto:
@@ -114,9 +120,3 @@ def _parse_text(contents: Contents, form: str) -> onnx.ModelProto:
 def _not_a_model(contents: Contents, otherwise: str) -> ClikaError:
     kind = identify(contents)
     return invalid(f"expected an ONNX model, but it is {kind}" if kind else f"it is {otherwise}")
-
-
-def _decode(proto: onnx.ModelProto, own_bytes: Contents, locate: Locate | None) -> ir.Model:
-    model = decode_model(proto, ExternalData(own_bytes, locate).read)
-    check_versions(model)
-    return model
