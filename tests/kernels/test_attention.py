@@ -1,6 +1,7 @@
 """Attention in ONNX's and in Microsoft's spellings."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from support.oracle import Case, assert_close, other_noise
 from support.single_node import noise, whole
@@ -178,13 +179,96 @@ def test_refuses(case, message):
     case.assert_refused(message)
 
 
+def test_declines_what_onnxruntime_has_only_on_gpus():
+    attention(do_rotary=1).assert_refused("do_rotary", clika.Status.UNIMPLEMENTED)
+
+
+def multimodal(x, pairs=8, **attributes):
+    tables = COS[:, :pairs].copy(), SIN[:, :pairs].copy()
+    return Case("com.microsoft.MRotaryEmbedding", x, whole(0, 15, 3, 2, 3), *tables, **attributes)
+
+
+def one_token(*inputs, **attributes):
+    return Case("com.microsoft.DecoderMaskedMultiHeadAttention", *inputs, num_heads=3, **attributes)
+
+
+TOKEN, BUFFERS, BEAMS = noise(3, 4, 1, 12), noise(2, 4, 3, 6, 4), whole(0, 1, 2, 2, 6, dtype=np.int32)
+
+
 @pytest.mark.parametrize(
-    ("case", "message"),
+    "case",
     [
-        (attention(do_rotary=1), "do_rotary"),
-        (multi_head(*[None] * 6, whole(0, 0, 2, 1, 4, dtype=np.int32)), "cache_indirection"),
-        (grouped(3, [3], k_quant_type="PER_TENSOR"), "k_quant_type"),
+        rotary(noise(2, 3, 32), whole(0, 15, 2, 3), scale=2.0, is_packed_batching=1),
+        multimodal(noise(2, 3, 32), mrope_section=[2, 3, 3], num_heads=2, scale=0.5),
+        multimodal(noise(2, 2, 3, 16), mrope_section=[4, 3, 1], mrope_layout=1, interleaved=1),
+        multimodal(noise(2, 3, 32), 4, mrope_section=[2, 1, 1], mrope_layout=1, num_heads=2, rotary_embedding_dim=8),
+        quantized_attention(np.float32(0.02), past_present_share_buffer=1),
+        one_token(TOKEN[0], *BUFFERS),
+        one_token(*TOKEN, None, noise(1, 3, 1, 4), *BUFFERS, int32(3), outputs=3, past_present_share_buffer=1),
+        one_token(
+            *(*TOKEN, np.tile(KEEP, (2, 1)), None, *BUFFERS, int32(3), int32(2), BEAMS, noise(36)),
+            outputs=3,
+            past_present_share_buffer=1,
+        ),
+        Case(
+            "com.microsoft.MultiHeadAttention", *TOKEN, *[None] * 3, *BUFFERS, int32(3), BEAMS, num_heads=3, outputs=3
+        ),
     ],
+    ids=repr,
 )
-def test_declines(case, message):
-    case.assert_refused(message, clika.Status.UNIMPLEMENTED)
+def test_rarer_forms_match_onnxruntime(case):
+    assert_close(case.run()[:1], case.run_onnxruntime()[:1])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("kind", ["PER_TENSOR", "PER_CHANNEL"])
+@pytest.mark.parametrize(("tokens", "past"), [(5, 0), (1, 4)])
+def test_quantized_caches(bits, kind, tokens, past):
+    steps = (np.abs(noise(2, *([1] if kind == "PER_TENSOR" else [1, 2, 1, 16]))) + 1) / 2 ** (bits - 1)
+    case = grouped(
+        tokens, [5, 5], *[None] * 5, *steps, past=past, k_quant_type=kind, v_quant_type=kind, kv_cache_bit_width=bits
+    )
+    case.feeds["x3"], case.feeds["x4"] = whole(0, 255, 2, 2, 2, past, 2 * bits).astype(
+        np.int8 if bits == 8 else np.uint8
+    )
+    case.assert_matches_onnxruntime(1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "lengths"), [(3, [3]), (9, [9]), (4, [11]), (1, [6, 7]), (1, [3, 13])])
+def test_windowed_caches(tokens, lengths):
+    inputs = COS, SIN, None, noise(1, 4, tokens, max(lengths))
+    case = grouped(tokens, lengths, *inputs, past=6, local_window_size=4, sliding_window_cache=1, do_rotary=1)
+    (y, *caches), (expected, *expected_caches) = case.run(), case.run_onnxruntime()
+    assert_close(y, expected)
+    for entry, length in enumerate(lengths):  # The other rows are unspecified.
+        resident = length if length <= 6 else 4 + (length - 7) % 3
+        assert_close([x[entry, :, :resident] for x in caches], [x[entry, :, :resident] for x in expected_caches])
+
+
+@pytest.mark.parametrize(("tokens", "length"), [(40, 40), (1, 37)])
+def test_block_sparse_attention(tokens, length):
+    row_starts, columns = int32([0, 1, 3, 5], [0, 1, 2, 4]), int32([0, 0, 1, 1, 2], [0, 1, 0, 2, -1])
+    qkv = [other_noise(1, tokens, width, seed=seed) for seed, width in enumerate((64, 32, 32))]
+    inputs = (
+        *qkv,
+        *noise(2, 1, 2, 48, 16),
+        row_starts,
+        columns,
+        np.int32(length),
+        int32(length),
+        *np.cos(noise(2, 48, 8)),
+    )
+    settings = {"num_heads": 4, "kv_num_heads": 2, "sparse_block_size": 16, "do_rotary": 1}
+    case = Case("com.microsoft.SparseAttention", *inputs, outputs=3, **settings)
+    # ONNX Runtime insists on updating the caches in place.
+    session = onnxruntime.InferenceSession(case.model().SerializeToString())
+    binding = session.io_binding()
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x.copy()) for name, x in case.feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("y0")
+    binding.bind_ortvalue_output("y1", values["x3"])
+    binding.bind_ortvalue_output("y2", values["x4"])
+    session.run_with_iobinding(binding)
+    (y, *caches), (expected, *expected_caches) = case.run(), binding.copy_outputs_to_cpu()
+    assert_close([y, *(x[:, :, :length] for x in caches)], [expected, *(x[:, :, :length] for x in expected_caches)])

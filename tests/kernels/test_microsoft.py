@@ -90,6 +90,17 @@ def quantized_lstm(*per_channel):
         microsoft("SkipLayerNormalization", X, X[1], GAMMA, BETA, BIAS, outputs=4, omitted=(1, 2)),
         microsoft("SkipSimplifiedLayerNormalization", X, X**2, GAMMA, BIAS, outputs=4, omitted=(1, 2), epsilon=0.1),
         embedding(outputs=2),
+        microsoft("EmbedLayerNormalization", np.int32([[1, 2]]), None, *noise(3, 4, 8), GAMMA, BETA, outputs=2),
+        microsoft("FusedGemm", X[0], noise(8, 4), activation="Celu", activation_alpha=2.0),
+        microsoft(
+            "FusedGemm", X[0], noise(8, 4), activation="ParametricSoftplus", activation_alpha=2.0, activation_beta=0.5
+        ),
+        microsoft("MatMulInteger16", *whole(-30000, 30000, 2, 9, 9, dtype=np.int16)),
+        microsoft("MatMulIntegerToFloat", quantized(3, 8), quantized(8, 4), *scales(2), None, None, noise(1, 4)),
+        *(
+            microsoft("GatherBlockQuantized", X[0].astype(dtype), [1, -1], scales(3, 1), block_size=0, constants=[0])
+            for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn)
+        ),
         embedding(segments=False, mask=np.array([[1, 1, 0], [1, 0, 0]], np.int32), outputs=3),
         embedding(position_ids=np.array([[5, 0, 2]], np.int32), outputs=2),
         *itertools.starmap(matmul_nbits, itertools.product((2, 4, 8), (None, "packed"))),

@@ -37,7 +37,7 @@ def infer_rotary_embedding_at(
     batch, count, tokens, depth = heads.split_shape(c, x.shape, num_heads if x.rank == 3 else 0)
     pairs = rotary_embedding_dim // 2 if rotary_embedding_dim else available
     fits = 0 < pairs <= available and (rotary_embedding_dim or depth) == 2 * pairs and dims.at_most(2 * pairs, depth)
-    if not fits or is_packed_batching or scale not in (0, 1):
+    if not fits:
         raise Undecided
     c.broadcast_to(positions, (batch, tokens) if positions.rank >= 2 else (1,))
     return result(x.dtype, x.shape, count=count, pairs=pairs, interleaved=bool(interleaved))

@@ -108,8 +108,8 @@ def lower_embed_layer_normalization(
 ) -> tuple[Tensor, ...]:
     summed = rows_at(words, ids)
     summed += positions.cut(0, 0, ids.shape[1]) if position_ids is None else rows_at(positions, position_ids)
-    if segment_ids is not None and segments is not None:
-        summed += rows_at(segments, segment_ids)
+    if segments is not None:
+        summed += segments.cut(0, 0, 1) if segment_ids is None else rows_at(segments, segment_ids)
     summed = b.store(summed)
     lengths = b.number(0) if mask is None else equal(mask, 1).cast(np.int32).reduce("sum", [1]).reshape(ids.shape[:1])
     return lower_layer_normalization(b, summed, gamma, beta, axes=[2], epsilon=epsilon)[0], lengths, summed

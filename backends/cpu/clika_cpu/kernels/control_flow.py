@@ -16,6 +16,7 @@ from clika_cpu.kernels.registry import kernel
 class Subgraph(Protocol):
     """A graph attribute, with the values that it reads from outer scopes already bound."""
 
+    input_specs: list[TensorSpec]
     output_specs: list[TensorSpec]
 
     def __call__(self, *inputs: Any) -> list[Any]: ...

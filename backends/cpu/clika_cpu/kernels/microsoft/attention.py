@@ -26,6 +26,8 @@ class Settings:
     scale: float
     unidirectional: int
     mask_filter_value: float
+    #: In a beam search, [batch, beams, tokens]: the beam whose cache holds each earlier token.
+    cache_indirection: Array | None = None
 
     def attend(
         self, qkv: list[Array], mask: Array | None, bias: Array | None, past: Past, past_length: Array | None
@@ -39,14 +41,23 @@ class Settings:
             positions = np.tile(first + np.arange(k.shape[2]), (len(k), 1))
             keys, values = heads.write_tokens(past[0], k, positions), heads.write_tokens(past[1], v, positions)
         total = first + k.shape[2]
-        scores = heads.biased(heads.attention_scores(q, keys[:, :, :total], self.scale or None), bias)
+        seen_keys, seen_values = (self._through_beams(cache[:, :, :total], first) for cache in (keys, values))
+        scores = heads.biased(heads.attention_scores(q, seen_keys, self.scale or None), bias)
         if mask is not None:
             scores = heads.biased(scores, np.where(_visible(mask, scores.shape, first), 0, self.mask_filter_value))
         # A single query sees every key, also when those came whole from a cache outside.
         if self.unidirectional and q.shape[2] > 1:
             scores = heads.windowed(scores, first, right=0)
-        y = heads.grouped_product(heads.attention_weights(scores), values[:, :, :total])
+        y = heads.grouped_product(heads.attention_weights(scores), seen_values)
         return heads.merge_heads(y), keys, values, scores
+
+    def _through_beams(self, cache: Array, cached: int) -> Array:
+        if self.cache_indirection is None or not cached:
+            return cache
+        beams, sources = self.cache_indirection.shape[1], self.cache_indirection[..., :cached]
+        require_within("cache_indirection", sources, beams - 1)
+        rows = (sources + beams * np.arange(len(sources))[:, None, None]).reshape(len(cache), 1, cached, 1)
+        return np.concatenate([np.take_along_axis(cache[:, :, :cached], rows, 0), cache[:, :, cached:]], axis=2)
 
     def attend_to_self(
         self,
@@ -112,7 +123,7 @@ def attention(
     return tuple(output.astype(x.dtype, copy=False) for output in outputs)
 
 
-@microsoft_kernel("QAttention", declines=lacking("do_rotary", "past_present_share_buffer"))
+@microsoft_kernel("QAttention", declines=lacking("do_rotary"))
 def quantized_attention(
     x: Array,
     weights: Array,
@@ -128,7 +139,7 @@ def quantized_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
     mask_filter_value: float = MASKED_SCORE,
-    past_present_share_buffer: int = 0,
+    past_present_share_buffer: int = 0,  # has no meaning without an input for the length of the past
     do_rotary: int = 0,
 ) -> tuple[Array, ...]:
     projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
@@ -137,7 +148,7 @@ def quantized_attention(
     return tuple(output.astype(bias.dtype, copy=False) for output in outputs)
 
 
-@microsoft_kernel("MultiHeadAttention", declines=lacking(inputs={9: "cache_indirection"}))
+@microsoft_kernel("MultiHeadAttention")
 def multi_head_attention(
     query: Array,
     key: Array | None = None,
@@ -148,7 +159,7 @@ def multi_head_attention(
     past_key: Array | None = None,
     past_value: Array | None = None,
     past_sequence_length: Array | None = None,
-    cache_indirection: None = None,
+    cache_indirection: Array | None = None,
     *,
     num_heads: int,
     scale: float = 0.0,
@@ -164,9 +175,46 @@ def multi_head_attention(
         # Keys and values that come split into heads are from a cache, and have their bias already.
         parts = np.split(bias, np.cumsum(widths[:2]))
         qkv = [x if x.ndim == 4 else with_bias(x, part) for x, part in zip(qkv, parts, strict=True)]
-    settings = Settings(num_heads, scale, unidirectional, mask_filter_value)
+    settings = Settings(num_heads, scale, unidirectional, mask_filter_value, cache_indirection)
     outputs = settings.attend(qkv, key_padding_mask, attention_bias, (past_key, past_value), past_sequence_length)
     return tuple(output.astype(query.dtype, copy=False) for output in outputs)
+
+
+@microsoft_kernel("DecoderMaskedMultiHeadAttention")
+def one_token_attention(
+    query: Array,
+    key: Array | None = None,
+    value: Array | None = None,
+    mask: Array | None = None,
+    attention_bias: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    past_sequence_length: Array | None = None,
+    beam_width: Array | None = None,  # the shape of cache_indirection tells it too
+    cache_indirection: Array | None = None,
+    bias: Array | None = None,
+    *,
+    num_heads: int,
+    scale: float = 0.0,
+    mask_filter_value: float = MASKED_SCORE,
+    past_present_share_buffer: int = 0,  # these two repeat what the inputs and outputs show
+    output_qk: int = 0,
+) -> tuple[Array, ...]:
+    if key is None and value is None:
+        query, key, value = np.split(query, 3, axis=-1)
+    inputs = (
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        attention_bias,
+        past_key,
+        past_value,
+        past_sequence_length,
+        cache_indirection,
+    )
+    return multi_head_attention(*inputs, num_heads=num_heads, scale=scale, mask_filter_value=mask_filter_value)
 
 
 def _unstacked(x: Array) -> list[Array]:

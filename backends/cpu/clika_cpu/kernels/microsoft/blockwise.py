@@ -111,8 +111,8 @@ def gather_block_quantized(
     output_dtype: int = 0,  # not in files: the core asks for float32 from half-precision scales
 ) -> Array:
     gather_axis, quantize_axis = checked_axis(gather_axis, data.ndim), checked_axis(quantize_axis, data.ndim)
-    require_choice("bits", bits, (2, 4, 8))
-    in_bytes = data.dtype == np.uint8
+    if in_bytes := data.dtype == np.uint8:
+        require_choice("bits", bits, (2, 4, 8))
     shape = [*data.shape[:-1], data.shape[-1] * (8 // bits if in_bytes else 1)]
     if block_size < 0 or shape[gather_axis] != data.shape[gather_axis]:
         raise invalid("block_size must not be negative, and gather_axis must not be the packed axis")

@@ -2,25 +2,17 @@
 
 import numpy as np
 
-from clika_core.backend import Array, Node, invalid
+from clika_core.backend import Array, invalid
 from clika_cpu.kernels import heads
-from clika_cpu.kernels.arguments import checked_shape, integer, require_choice, require_shape
+from clika_cpu.kernels.arguments import integer, require_choice, require_shape
 from clika_cpu.kernels.attention import rotary_embedding
-from clika_cpu.kernels.microsoft import microsoft_kernel
+from clika_cpu.kernels.microsoft import caches, microsoft_kernel
 from clika_cpu.kernels.normalization import rms_norm
 from clika_cpu.kernels.numerics import widened
-from clika_cpu.kernels.refusals import lacking, require_within
+from clika_cpu.kernels.refusals import require_within
 
 
-def _unusual_rotation(node: Node) -> str | None:
-    return (
-        "no support for a scale other than 1"
-        if node.attributes.get("scale", 1) not in (0, 1)
-        else lacking("is_packed_batching")(node)
-    )
-
-
-@microsoft_kernel("RotaryEmbedding", declines=_unusual_rotation)
+@microsoft_kernel("RotaryEmbedding")
 def rotary_embedding_at(
     x: Array,
     position_ids: Array,
@@ -30,7 +22,7 @@ def rotary_embedding_at(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
+    is_packed_batching: int = 0,  # these two change nothing in ONNX Runtime
     scale: float = 1.0,
 ) -> Array:
     if position_ids.ndim < 2:  # that of the first token
@@ -49,7 +41,37 @@ def rotary_embedding_at(
     )
 
 
-@microsoft_kernel("GroupQueryAttention", declines=lacking("sliding_window_cache", "k_quant_type", "v_quant_type"))
+@microsoft_kernel("MRotaryEmbedding")
+def multimodal_rotary_embedding(
+    x: Array,
+    position_ids: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    mrope_section: tuple[int, ...],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,  # changes nothing in the result
+    scale: float = 1.0,
+) -> Array:
+    """Each pair of a head turns by one of the token's three positions: in time, in height or in width."""
+    require_choice("mrope_layout", mrope_layout, (0, 1))
+    pairs = np.arange(rotary_embedding_dim // 2 or cos.shape[-1])
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != len(pairs):
+        raise invalid(f"mrope_section must be 3 sizes that add up to {len(pairs)}, found {list(mrope_section)}")
+    require_shape("position_ids", position_ids, [3, len(x), x.shape[-2]])
+    require_within("positions in the cos and sin caches", position_ids, len(cos) - 1)
+    in_turns = np.where(pairs // 3 < np.take(mrope_section, pairs % 3), pairs % 3, 0)
+    streams = in_turns if mrope_layout else np.arange(3).repeat(mrope_section)
+    positions = np.moveaxis(position_ids[streams], 0, -1)
+    cos, sin = (widened(table[positions, pairs]) * scale for table in (cos, sin))
+    count = num_heads or x.shape[-1] // max(1, 2 * len(pairs))
+    return rotary_embedding(x, cos, sin, interleaved=interleaved, num_heads=count, rotary_embedding_dim=2 * len(pairs))
+
+
+@microsoft_kernel("GroupQueryAttention")
 def group_query_attention(
     query: Array,
     key: Array | None,
@@ -63,7 +85,7 @@ def group_query_attention(
     position_ids: Array | None = None,
     attention_bias: Array | None = None,
     head_sink: Array | None = None,
-    k_scale: Array | None = None,  # these two belong to a quantized cache
+    k_scale: Array | None = None,
     v_scale: Array | None = None,
     q_norm_weight: Array | None = None,
     k_norm_weight: Array | None = None,
@@ -103,19 +125,72 @@ def group_query_attention(
         positions = _positions(position_ids, first, tokens, is_prompt=tokens == total and query_seqlens is None)
         q = heads.rotate(q, cos, sin, positions, interleaved=rotary_interleaved)
         k = heads.rotate(k, cos, sin, positions[:, : k.shape[2]], interleaved=rotary_interleaved)
+    capacity = 0 if past_key is None else past_key.shape[2]
+    if sliding_window_cache:  # From here on, positions count from the oldest token in the cache.
+        dropped, to_drop = (caches.evicted(count, capacity, local_window_size) for count in (first, lengths))
+        first, lengths, total = first - dropped, lengths - dropped, capacity + tokens
+        attention_bias = None if attention_bias is None else caches.cut(attention_bias, dropped, total, axis=3)
+    k_storage = caches.Storage.of(k_quant_type, k_scale, kv_cache_bit_width)
+    v_storage = caches.Storage.of(v_quant_type, v_scale, kv_cache_bit_width)
     # A layer that borrows another's cache brings no keys, and finds all in the past.
     kept = first if k.shape[2] else lengths
-    keys, values = _present(past_key, k, kept, total), _present(past_value, v, kept, total)
+    keys = caches.extended(past_key, k_storage.encode(k), kept, total)
+    values = caches.extended(past_value, v_storage.encode(v), kept, total)
 
-    scores = heads.soft_capped(heads.attention_scores(q, keys[:, :, :total], scale or None), softcap)
+    scores = heads.soft_capped(heads.attention_scores(q, k_storage.decode(keys[:, :, :total]), scale or None), softcap)
     scores = heads.biased(scores, None if attention_bias is None else attention_bias[..., :total])
-    scores, visible_values = heads.without_padding(scores, values[:, :, :total], lengths)
+    scores, visible_values = heads.without_padding(scores, v_storage.decode(values[:, :, :total]), lengths)
     scores = heads.windowed(scores, first, left=max(-1, local_window_size - 1), right=0 if causal else -1)
     weights = heads.attention_weights(scores, _sink(head_sink, smooth_softmax, num_heads))
     y = heads.merge_heads(heads.grouped_product(weights, visible_values)).astype(query.dtype, copy=False)
+    if sliding_window_cache:
+        keys, values = (caches.cut(cache, to_drop - dropped, capacity, axis=2) for cache in (keys, values))
     if not qk_output:
         return y, keys, values
     return y, keys, values, (np.where(scores == -np.inf, 0, scores) if qk_output == 1 else weights).astype(query.dtype)
+
+
+@microsoft_kernel("SparseAttention")
+def sparse_attention(
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    past_key: Array,
+    past_value: Array,
+    row_starts: Array,
+    columns: Array,
+    total_sequence_length: Array,
+    lengths: Array,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    sparse_block_size: int,
+    scale: float = 0.0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+) -> tuple[Array, ...]:
+    """Causal attention within the blocks that sparse matrices list. The heads take those layouts in turn."""
+    tokens, total = query.shape[1], integer("total_sequence_length", total_sequence_length)
+    layouts, blocks = len(row_starts), row_starts.shape[1] - 1
+    if not layouts or total > blocks * sparse_block_size:
+        raise invalid(f"{layouts} layouts of {blocks} blocks of {sparse_block_size} do not cover {total} tokens")
+    block_biases = np.full((layouts, blocks, blocks), -np.inf, np.float32)
+    for biases, starts, listed in zip(block_biases, row_starts, columns, strict=True):
+        require_within("block_col_indices", listed[: starts[-1]], blocks - 1)
+        biases[np.arange(blocks).repeat(np.diff(starts)), listed[: starts[-1]]] = 0
+    _, first = _extents(lengths - 1, None, len(query), tokens, total)
+    rows = np.minimum(first[:, None] + np.arange(tokens), total - 1)[:, None, :, None] // sparse_block_size
+    bias = block_biases[np.arange(num_heads)[:, None, None] % layouts, rows, np.arange(total) // sparse_block_size]
+    return group_query_attention(
+        *(query, key, value, past_key, past_value, lengths - 1, total_sequence_length, cos, sin, None, bias),
+        num_heads=num_heads,
+        kv_num_heads=kv_num_heads,
+        scale=scale,
+        do_rotary=do_rotary,
+        rotary_interleaved=rotary_interleaved,
+    )
 
 
 def _projections(query: Array, key: Array | None, value: Array | None, q_heads: int, kv_heads: int) -> list[Array]:
@@ -145,20 +220,6 @@ def _positions(position_ids: Array | None, first: Array, tokens: int, *, is_prom
         return first[:, None] + np.arange(tokens)
     # Of a prompt's positions only the first counts.
     return position_ids.ravel()[:1, None] + np.arange(tokens) if is_prompt else position_ids
-
-
-def _present(past: Array | None, new: Array, kept: Array, total: int) -> Array:
-    """The first `kept` tokens of each entry's past, then the new ones. A past with room for all keeps its size."""
-    past = new[:, :, :0] if past is None else past
-    require_shape("the past", past, [*new.shape[:2], past.shape[2], new.shape[3]])
-    require_within("the count of cached tokens", kept, past.shape[2])
-    shape = checked_shape([*new.shape[:2], max(total, past.shape[2]), new.shape[3]], new.dtype)
-    require_within("the count of cached and new tokens", kept + new.shape[2], shape[2])
-    present = np.zeros(shape, new.dtype)
-    for entry, count in enumerate(kept):
-        present[entry, :, :count] = past[entry, :, :count]
-        present[entry, :, count : count + new.shape[2]] = new[entry]
-    return present
 
 
 def _sink(head_sink: Array | None, smooth_softmax: int, num_heads: int) -> Array | float:

@@ -8,6 +8,7 @@ import numpy as np
 
 from clika_core.backend import Array, invalid
 from clika_cpu.kernels.arguments import require_broadcast, single
+from clika_cpu.kernels.linear_algebra import matmul
 from clika_cpu.kernels.microsoft import DOMAIN, microsoft_kernel
 from clika_cpu.kernels.microsoft.fused import with_bias
 from clika_cpu.kernels.numerics import widened
@@ -29,7 +30,15 @@ def matmul_integer_to_float(
     scale = widened(a_scale) * widened(b_scale)
     scale = scale.reshape(()) if scale.size == 1 else scale
     require_broadcast("the product of the scales", scale, sums.shape)
-    return with_bias(sums * scale, bias).astype(a_scale.dtype, copy=False)
+    return with_bias(sums * scale, None if bias is None else bias.ravel()).astype(a_scale.dtype, copy=False)
+
+
+@microsoft_kernel("MatMulInteger16")
+def matmul_integer16(a: Array, b: Array) -> Array:
+    """The sums wrap around at 32 bits."""
+    return matmul(a.astype(np.int64), b.astype(np.int64)).astype(
+        np.uint32 if a.dtype == b.dtype == np.uint16 else np.int32
+    )
 
 
 @microsoft_kernel("DynamicQuantizeMatMul")

@@ -71,6 +71,8 @@ def embed_layer_norm(
         if segments is None:
             raise invalid("segment_ids need segment embeddings")
         summed += _rows("segment_ids", segment_ids, segments)
+    elif segments is not None:
+        summed += _rows("segment_ids", np.zeros(1, np.intp), segments)
     y = layer_norm(summed, gamma, beta, epsilon=epsilon)[0]
     return y.astype(gamma.dtype, copy=False), _lengths(mask, input_ids), summed.astype(gamma.dtype, copy=False)
 
