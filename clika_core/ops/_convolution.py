@@ -152,7 +152,8 @@ def _summed_copies(x: Tensor, w: Tensor, windows: Windows, group: int) -> Tensor
     copies = convolve(x, w, (Window(1),) * rank, group, given).move_axis(1, -1)
     copies = copies.reshape((batch, *given, group, *kernel, filters))
     shape = (batch, *b.shape[2:], group, *(math.ceil(window.size / window.stride) for window in windows), filters)
-    indices, reaches = {}, b.number(True, bool)
+    indices: dict[int, Tensor] = {}
+    reaches = b.number(True, bool)
     for axis, window in enumerate(windows, 1):
         tap_axis = axis + rank + 1
         output, earlier = b.positions(shape, axis, window.before), b.positions(shape, tap_axis)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -54,18 +55,9 @@ def panels(
     return packed.reshape(-1)
 
 
-def lifted_panels(
-    weights: Array,
-    device: Device,
-    threads: int,
-    groups: int,
-    vectors: int,
-    lanes: int,
-    depth_group: int,
-    dtype: np.dtype | None,
-) -> tuple[Array, bool]:
+def lifted_panels(weights: Array, device: Device, *layout: Any) -> tuple[Array, bool]:
     """The `panels`, and whether they were multiplied by `subnormals.LIFT` for the sake of dead channels."""
-    packed = panels(weights, device, threads, groups, vectors, lanes, depth_group, dtype)
+    packed = panels(weights, device, *layout)
     return packed, lift(packed)
 
 
