@@ -27,16 +27,17 @@ MODULES = {
     "clika_core.conformance": "SUITES Outcome Report Result Settings run",
     "clika_core.conformance.pytest_plugin": "for_each_case",
     "clika_core.onnx_backend": "Backend BackendRep is_compatible prepare run_model run_node supports_device",
-    "clika_core.ort": """ExecutionMode ExecutionOrder GraphOptimizationLevel IOBinding InferenceSession ModelMetadata
-        NodeArg OrtValue RunOptions SessionOptions capi disable_telemetry_events get_available_providers get_device
-        install preload_dlls set_default_logger_severity transformers""",
+    "clika_core.ort": """ExecutionMode ExecutionOrder GraphOptimizationLevel IOBinding InferenceSession LoraAdapter
+        ModelMetadata NodeArg OrtDevice OrtEpAssignedNode OrtEpAssignedSubgraph OrtExecutionProviderDevicePolicy
+        OrtMemoryInfo OrtValue RunOptions SessionOptions capi disable_telemetry_events get_available_providers
+        get_device install preload_dlls set_default_logger_severity set_default_logger_verbosity transformers""",
     "clika_core.ray": "infer",
     "clika_transforms.quantize": "calibrate int8_transform quantize",
 }
 MEMBERS = {
     "CompileOptions": "cpu_fallback jit memory_limit outputs precision sample_inputs threads",
     "Device": """activate adopt auto_priority copy download is_host overlaps owns_stream shares_memory stream
-        synchronize upload""",
+        synchronize synchronize_all upload""",
     "ExecutionOptions": "dump_minmax profile trace",
     "Executor": """current_options execute input_info input_layout input_size minmax output_info output_layout
         output_size profile set_indexed_ranks trace""",

@@ -13,7 +13,7 @@ import numpy as np
 
 from clika_core._types import Array
 
-HOST = 1
+HOST, CUDA = 1, 2
 _UNSIGNED, _FLOAT4 = 1, 17
 #: By DLPack's code for the type.
 _TYPES_THAT_NUMPY_LACKS: dict[int, np.dtype] = {
@@ -60,6 +60,20 @@ def _tensor_in(capsule: Any) -> _Tensor:
     if name == b"dltensor":
         return _Tensor.from_address(_capsule_address(capsule, name))
     return _VersionedTensor.from_address(_capsule_address(capsule, b"dltensor_versioned")).tensor
+
+
+class Capsule:
+    """A bare capsule as a producer, which can be consumed once."""
+
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+        self._device = tuple(_tensor_in(capsule).device)
+
+    def __dlpack_device__(self) -> tuple[int, ...]:
+        return self._device
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._capsule
 
 
 class _Disguised:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from clika_core._errors import ClikaError, Status
 
@@ -20,7 +20,7 @@ class Fail(_OrtError):
 
 
 class InvalidArgument(_OrtError):
-    """A wrong name, type or shape."""
+    """A wrong name, type, shape or option."""
 
 
 class MissingInput(InvalidArgument, ValueError):
@@ -40,7 +40,7 @@ class InvalidGraph(_OrtError):
 
 
 class NotImplemented(_OrtError):
-    """The model has operators that clika lacks."""
+    """The model has operators that clika lacks, or something needs ONNX Runtime's own binaries."""
 
 
 class EPFail(_OrtError):
@@ -49,6 +49,10 @@ class EPFail(_OrtError):
 
 class RuntimeException(_OrtError):
     """Memory ran out, or a limit was reached."""
+
+
+class ModelLoadCanceled(_OrtError):
+    """`set_load_cancellation_flag` was set."""
 
 
 class NoModel(_OrtError):
@@ -71,8 +75,14 @@ _BY_STATUS = {
 }
 
 
+def refuse(name: str, reason: str) -> NoReturn:
+    raise NotImplemented(f"{name} is not supported: {reason}", Status.UNIMPLEMENTED)  # noqa: F901 (the class above)
+
+
 def translate(error: ClikaError, if_invalid: type[_OrtError] = InvalidArgument) -> _OrtError:
     """ONNX Runtime tells invalid files, graphs and arguments apart, so the caller says which it would be."""
+    if isinstance(error, _OrtError):
+        return error
     kind = if_invalid if error.code is Status.INVALID_ARGUMENT else _BY_STATUS.get(error.code, Fail)
     return kind(error.message, error.code)
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import attrs
+
 from clika_core._errors import ClikaError
-from clika_core._plugins.placement import Device
+from clika_core._plugins.placement import Device, Placement
 from clika_core._plugins.registry import installed
 from clika_core.ort._errors import translated
 
@@ -18,22 +21,50 @@ _CPU = f"CPU{_SUFFIX}"
 _SPELLINGS = {"opencl": "OpenCL"}
 
 
+@attrs.frozen
+class OrtDevice:
+    """A device. Get one from `make`."""
+
+    _device: Device
+
+    @staticmethod
+    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        """By a name such as "cpu" or "cuda". Raises EPFail if the device cannot be used."""
+        return OrtDevice(device_named(ort_device_name, device_id))
+
+    def device_id(self) -> int:
+        """Its index among the devices of its kind."""
+        return self._device.index
+
+    def _get_c_device(self) -> OrtDevice:
+        """Clients of ONNX Runtime pass this to `run_with_ortvaluevector`."""
+        return self
+
+
+@attrs.frozen
+class OrtMemoryInfo:
+    """The memory of one device, as a session describes it. `name` is "Cpu", "Cuda" and so on."""
+
+    name: str
+    device_id: int
+
+
 def get_available_providers() -> list[str]:
     """The backends with a device that is preferred to the CPU, the best first, and then the CPU."""
     preferred = [device for device in installed().survey()[0] if device.auto_priority > 0]
     preferred.sort(key=lambda device: -device.auto_priority)
-    return list(dict.fromkeys([*map(_provider_of, preferred), _CPU]))
+    return list(dict.fromkeys([*map(provider_of, preferred), _CPU]))
 
 
 def get_device() -> str:
-    """Clients take "GPU" to mean that CUDA can be used."""
+    """Either "GPU", which clients take to mean that CUDA can be used, or "CPU"."""
     return "GPU" if f"CUDA{_SUFFIX}" in get_available_providers() else "CPU"
 
 
 def choose(
     providers: Providers | None, options: Sequence[Mapping[str, Any]] | None
-) -> tuple[Device, dict[str, dict[str, str]]]:
-    """The device of the first provider that can be used, and the options of that provider and of the CPU."""
+) -> tuple[Placement, dict[str, dict[str, str]]]:
+    """The device or stream of the first provider that can be used, and the options of that provider and of the CPU."""
     for name, settings in _with_options(providers or (), options):
         index = f":{settings['device_id']}" if "device_id" in settings and name != _CPU else ""
         try:
@@ -41,17 +72,32 @@ def choose(
         except ClikaError as error:
             warnings.warn(f"{name} is not available, so the next provider is used: {error}", stacklevel=3)
         else:
-            return device, {_provider_of(device): {key: str(value) for key, value in settings.items()}, _CPU: {}}
+            chosen = {provider_of(device): {key: str(value) for key, value in settings.items()}, _CPU: {}}
+            return _placement(device, settings), chosen
     return device_named("cpu", 0), {_CPU: {}}
 
 
-def device_named(device_type: str, device_id: int) -> Device:
+def _placement(device: Device, settings: Mapping[str, Any]) -> Placement:
+    """A caller who names a stream relies on it to order the runs with other work."""
+    if device.backend != "cuda" or not (address := int(settings.get("user_compute_stream", 0))):
+        return device
     with translated():
-        return installed().resolve("cpu" if device_type == "cpu" else f"{device_type}:{device_id}")[0]
+        return device.stream(SimpleNamespace(cuda_stream=address))
 
 
-def _provider_of(device: Device) -> str:
-    return _SPELLINGS.get(device.backend, device.backend.upper()) + _SUFFIX
+def device_named(device_type: str, device_id: int) -> Device:
+    backend = device_type.lower()
+    with translated():
+        return installed().resolve("cpu" if backend == "cpu" else f"{backend}:{device_id}")[0]
+
+
+def provider_of(device: Device | str) -> str:
+    backend = str(device).partition(":")[0]
+    return _SPELLINGS.get(backend, backend.upper()) + _SUFFIX
+
+
+def memory_of(device: Device) -> OrtMemoryInfo:
+    return OrtMemoryInfo(device.backend.capitalize(), device.index)
 
 
 def _with_options(

@@ -6,9 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
-from clika_core.ort._descriptions import element_type, type_name
+from clika_core.ort._descriptions import numpy_type, tensor_type_name
 
 if TYPE_CHECKING:
     from clika_core.ort._descriptions import NodeArg
@@ -16,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class TypeHelper:
-    """Only a caller who asks for one of PyTorch's types needs PyTorch."""
+    """Converts between names such as `tensor(float)` and the types of ONNX, numpy and PyTorch.
+
+    An unknown name raises ValueError. Only a caller who asks for one of PyTorch's types needs PyTorch.
+    """
 
     @staticmethod
     def get_input_type(ort_session: InferenceSession, name: str) -> str:
@@ -33,14 +35,16 @@ class TypeHelper:
 
     @staticmethod
     def ort_type_to_onnx_type(ort_type: str) -> int:
+        import onnx_ir as ir
+
         for dtype in ir.DataType:
-            if type_name(ir.TensorType(dtype)) == ort_type:
+            if dtype and tensor_type_name(dtype.numpy()) == ort_type:
                 return int(dtype)
         raise ValueError(f"{ort_type} is not a tensor type")
 
     @staticmethod
     def ort_type_to_numpy_type(ort_type: str) -> type:
-        return element_type(TypeHelper.ort_type_to_onnx_type(ort_type)).type
+        return numpy_type(TypeHelper.ort_type_to_onnx_type(ort_type)).type
 
     @staticmethod
     def ort_type_to_torch_type(ort_type: str) -> Any:

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx_ir
 import onnxruntime
 import pytest
 from support.models import PRECONDITION, parse, refused
@@ -54,3 +55,17 @@ def test_type_helper():
     assert TypeHelper.torch_type_to_numpy_type("torch.int64") is np.int64
     with pytest.raises(ValueError, match="not a tensor type"):
         TypeHelper.ort_type_to_numpy_type("seq(tensor(float))")
+
+
+@pytest.mark.parametrize("name", ["SessionOptions", "RunOptions", "InferenceSession", "OrtValue", "IOBinding"])
+def test_each_class_has_the_public_attributes_of_onnxruntime(name):
+    ours, theirs = (
+        {member for member in dir(getattr(module, name)) if not member.startswith("_")}
+        for module in (clika_core.ort, onnxruntime)
+    )
+    assert ours == theirs
+
+
+def test_type_names_are_those_of_onnx():
+    for name, number in list(onnx_ir.DataType.__members__.items())[1:]:  # The first is UNDEFINED.
+        assert TypeHelper.ort_type_to_onnx_type(f"tensor({name.lower()})") == number

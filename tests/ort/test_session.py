@@ -1,6 +1,7 @@
 """Each test that takes `ort` runs on ONNX Runtime too, which shows that it describes the real API."""
 
 import pickle
+import queue
 import warnings
 
 import numpy as np
@@ -208,3 +209,25 @@ def test_a_backend_is_a_provider():
 def test_malformed_providers(arguments):
     with pytest.raises(ValueError, match="provider"):
         clika_core.ort.InferenceSession(model(), None, *arguments)
+
+
+def test_run_async(ort):
+    options, outcomes = ort.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2  # ONNX Runtime needs a pool for it.
+    session = ort.InferenceSession(model(), options)
+
+    def done(results, user_data, message):
+        outcomes.put(([result.tolist() for result in results], user_data, bool(message)))
+
+    for x, expected in (X, ([(-X).tolist()], "mine", False)), (X[0], ([], "mine", True)):
+        session.run_async(["y"], {"x": x}, done, "mine")
+        assert outcomes.get(timeout=60) == expected
+    with pytest.raises(ValueError, match="'x'"):
+        session.run_async(None, {}, done, None)
+
+
+def test_descriptions_outlive_the_file(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(model())
+    session = clika_core.ort.InferenceSession(path)
+    path.unlink()
+    assert (session.get_modelmeta().graph_name, session.get_overridable_initializers()) == ("g", [])

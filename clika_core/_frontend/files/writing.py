@@ -8,7 +8,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -34,8 +34,18 @@ _MIN_EXTERNAL_BYTES = 1024
 _ALIGNMENT = 4096
 
 
-def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
-    """Write a model in the format that the extension names. Whatever fails, the old files stay whole."""
+class DataFile(NamedTuple):
+    """A file for the tensors of at least `min_bytes`. Its name is relative to the model's folder."""
+
+    name: str
+    min_bytes: int = _MIN_EXTERNAL_BYTES
+
+
+def save_model(model: ir.Model, path: str | os.PathLike[str], data_file: DataFile | None = None) -> None:
+    """Write a model in the format that the extension names.
+
+    Whatever fails, the old files stay whole, but for a file that `data_file` names, which is replaced first.
+    """
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise invalid(f"a model is saved to a path, not to {path!r}")
     target = Path(os.path.expanduser(os.fsdecode(path)))
@@ -44,7 +54,9 @@ def save_model(model: ir.Model, path: str | os.PathLike[str]) -> None:
     try:
         if target.exists() and not target.is_file():
             raise invalid(f"cannot save to {target}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
-        if sum(tensor.nbytes for tensor in tensors_of(model) if _is_large(tensor)) > MAX_EMBEDDED_BYTES:
+        if data_file is not None:
+            _write(_write_data(model, target, data_file), target)
+        elif sum(tensor.nbytes for tensor in tensors_of(model) if _is_large(tensor)) > MAX_EMBEDDED_BYTES:
             _save_with_data_file(model, target)
         else:
             _write(encode_model(model, lambda _: None), target)
@@ -73,8 +85,8 @@ def restore_model(data: bytes, arrays: list[Array]) -> ir.Model:
     return decode_model(onnx.ModelProto.FromString(data), lambda proto, _: arrays[int(proto.external_data[0].value)])
 
 
-def _is_large(tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _MIN_EXTERNAL_BYTES
+def _is_large(tensor: ir.TensorProtocol, min_bytes: int = _MIN_EXTERNAL_BYTES) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= max(min_bytes, 1)
 
 
 def _save_with_data_file(model: ir.Model, target: Path) -> None:
@@ -82,8 +94,7 @@ def _save_with_data_file(model: ir.Model, target: Path) -> None:
     superseded = _data_files_of(target)
     suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
     data = next(path for suffix in suffixes if not os.path.lexists(path := target.with_name(target.name + suffix)))
-    with replacing(data, like=target) as file:
-        proto = encode_model(model, lambda tensor: _append(tensor, file, data.name))
+    proto = _write_data(model, target, DataFile(data.name))
     try:
         _write(proto, target)
     except Exception:
@@ -93,14 +104,23 @@ def _save_with_data_file(model: ir.Model, target: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _append(tensor: ir.TensorProtocol, file: BinaryIO, location: str) -> dict[str, str] | None:
-    if not _is_large(tensor):
+def _write_data(model: ir.Model, target: Path, data_file: DataFile) -> onnx.ModelProto:
+    """Returns the rest of the model, which refers to the file."""
+    name = Path(data_file.name)
+    if name.anchor or ".." in name.parts or name == Path(target.name):
+        raise invalid(f"the data file {data_file.name!r} must be another file in or below the folder of {target}")
+    with replacing(target.parent / name, like=target) as file:
+        return encode_model(model, lambda tensor: _append(tensor, file, data_file))
+
+
+def _append(tensor: ir.TensorProtocol, file: BinaryIO, data_file: DataFile) -> dict[str, str] | None:
+    if not _is_large(tensor, data_file.min_bytes):
         return None
     file.write(bytes(-file.tell() % _ALIGNMENT))
     offset, content = file.tell(), raw_bytes(tensor)
     file.write(content.data)
     drop_pages(content)
-    return {"location": location, "offset": str(offset), "length": str(content.size)}
+    return {"location": data_file.name, "offset": str(offset), "length": str(content.size)}
 
 
 def _data_files_of(target: Path) -> list[Path]:

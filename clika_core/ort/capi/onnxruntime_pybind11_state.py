@@ -1,4 +1,4 @@
-"""ONNX Runtime's exception classes.
+"""ONNX Runtime's exception classes, and OrtValueVector.
 
 They are defined elsewhere, so that they stay the same objects if this module is also imported under `onnxruntime`.
 """
@@ -10,12 +10,14 @@ from clika_core.ort._errors import (
     InvalidArgument,
     InvalidGraph,
     InvalidProtobuf,
+    ModelLoadCanceled,
     ModelLoaded,
     NoModel,
     NoSuchFile,
     NotImplemented,
     RuntimeException,
 )
+from clika_core.ort._values import OrtValueVector
 
 __all__ = [
     "EPFail",
@@ -24,9 +26,11 @@ __all__ = [
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
+    "ModelLoadCanceled",
     "ModelLoaded",
     "NoModel",
     "NoSuchFile",
     "NotImplemented",
+    "OrtValueVector",
     "RuntimeException",
 ]
