@@ -6,6 +6,7 @@ from support.jit.families import FAMILIES
 from support.jit.guards import compiling_for
 
 import clika_core as clika
+from clika_cpu.jit.target import Target, arm_features
 
 RETURN = bytes.fromhex("c0035fd6")
 
@@ -40,3 +41,19 @@ def emulators(tmp_path_factory):
 def test_matches_the_numpy_kernels_under_qemu(emulators, case, target):
     with emulators[target].running():
         case.check(dynamic=True, threads=[2])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_INSTALLED, reason="needs qemu-user and gcc-aarch64-linux-gnu")
+@pytest.mark.parametrize("core", ["cortex-x3", "neoverse-v3", "a64fx", "apple-m4"])
+def test_nothing_is_used_that_the_cores_name_implies_and_the_system_withholds(core, tmp_path, capfd):
+    """A Cortex-A53 has nothing beyond the first version of the architecture."""
+    emulator = Emulator(Target("aarch64-unknown-linux-gnu", core, frozenset({"neon"})), tmp_path, "cortex-a53")
+    with emulator.running():
+        for members in FAMILIES.values():
+            members[len(core) % len(members)].check(dynamic=True, threads=[2])
+    assert not capfd.readouterr().err
+
+
+def test_features_are_read_from_both_capability_words():
+    assert arm_features(1 << 20 | 1 << 64 + 13) == {"dotprod", "i8mm"}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from clika_core import ClikaError
 from clika_core.backend import Array, Device
 
 
@@ -14,6 +15,14 @@ class CpuDevice(Device):
 
     def __init__(self) -> None:
         super().__init__("cpu", 0, platform.machine())
+
+    def fingerprint(self) -> str | None:
+        from clika_cpu.loader import processor
+
+        try:
+            return processor.fingerprint()
+        except (ClikaError, OSError):  # The system allows no executable memory, or hides /proc.
+            return None
 
     def upload(self, array: Array) -> Array:
         return np.array(array, order="C")

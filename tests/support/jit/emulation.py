@@ -105,6 +105,7 @@ class Emulator:
         board, seat = guest.add_board()
         values = np.frombuffer(contents["sizes"]["values"], np.int64).copy()
         values[Values.TABLE] = guest.add(relocated_table(contents, origins, board, 2))
+        values[Values.THREADS] = 2
         for name, position in contents["sizes"]["symbols"].items():
             values[position] = sizes[name]
         instructions = np.frombuffer(contents["sizes"]["instructions"], np.int64)

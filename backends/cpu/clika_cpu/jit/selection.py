@@ -70,28 +70,25 @@ class Selector:
 
     def _add(self, kernel: LoopKernel) -> None:
         choices: dict[type, Callable[[Any], Step]] = {
-            Loop: self._loop,
+            Loop: loop_step,
             MatMul: self._matmul,
             Convolution: self._convolution,
             Pool: self._pool,
             Attention: self._attention,
-            Recurrence: lambda kernel: kernel.step(self._weights, self._operands, self._target, self._threads),
-            Trees: lambda kernel: forest_step(kernel.forest, kernel.x, kernel.stores[0].target, self._threads),
-            RunningTotal: lambda kernel: kernel.step(self._threads),
+            Recurrence: lambda kernel: kernel.step(self._weights, self._operands, self._target),
+            Trees: lambda kernel: forest_step(kernel.forest, kernel.x, kernel.stores[0].target),
+            RunningTotal: lambda kernel: kernel.step(),
             BlockQuantizedMatMul: lambda kernel: kernel.step(self._weights, self._target, self._threads),
         }
         step = choices[type(kernel)](kernel)
         entry = Entry([step], kernel.nodes, kernel.flops, _bytes_moved(kernel, step))
         self.entries += [
-            Entry([self._loop(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
+            Entry([loop_step(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
         ]
         if self.entries and (both := merged(self.entries[-1], entry)):
             self.entries[-1] = both
         else:
             self.entries.append(entry)
-
-    def _loop(self, kernel: Loop) -> Step:
-        return loop_step(kernel, self._threads)
 
     def _matmul(self, kernel: MatMul) -> GemmStep:
         (batch, rows, columns), a, b = kernel.shape, kernel.a, kernel.b
@@ -110,7 +107,7 @@ class Selector:
         dots = may_dot and prefers_dots(self._target, dims.static(columns) // groups, dims.static(depth), taps)
         arithmetic = Arithmetic(a.dtype, b.dtype, self._target.lanes if dots else 0)
         vectors = choose_vectors(arithmetic, self._target, columns // groups, rows, self._threads)
-        step = GemmStep(kernel.shape, kernel.stores, a, b, depth, vectors, self._threads, pixels, arithmetic.dot_lanes)
+        step = GemmStep(kernel.shape, kernel.stores, a, b, depth, vectors, pixels, arithmetic.dot_lanes)
         if weights is None:
             b = self._operands.contiguous(b, dense=pixels is not None)
             return attrs.evolve(step, b=b.through(b.strides.reshape((1, taps * depth, columns))) if pixels else b)
@@ -183,7 +180,7 @@ class Selector:
             self._weights.pack("jit.panels", weights, self._threads, 1, vectors, self._target.lanes, 1, None)
         )
         tiled = TiledInput(x, zeros, kernel.windows, tiles)
-        return WinogradStep(kernel.shape, kernel.stores, tiled, packed, direct, View.of(gains), vectors, self._threads)
+        return WinogradStep(kernel.shape, kernel.stores, tiled, packed, direct, View.of(gains), vectors)
 
     def _depthwise(self, kernel: Convolution) -> Step:
         sums, stores = I32 if kernel.x.dtype.kind in "iu" else kernel.x.dtype, kernel.stores
@@ -205,11 +202,11 @@ class Selector:
             x, windows = self._padding_written_out(kernel, x, None)
         x = self._operands.contiguous(x)
         filters = weights, kernel.padding, dims.static(kernel.w.shape[-2])
-        return WindowStep(kernel.shape, stores, x, windows, "add", sums, self._threads, *filters)
+        return WindowStep(kernel.shape, stores, x, windows, "add", sums, *filters)
 
     def _pool(self, kernel: Pool) -> Step:
         x, op = self._operands.contiguous(kernel.x), "add" if kernel.op == "sum" else kernel.op
-        return WindowStep(kernel.shape, kernel.stores, x, kernel.windows, op, x.dtype, self._threads)
+        return WindowStep(kernel.shape, kernel.stores, x, kernel.windows, op, x.dtype)
 
     def _attention(self, kernel: Attention) -> Step:
         def turn(part: Expr) -> Expr:

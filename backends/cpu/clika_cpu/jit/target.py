@@ -9,6 +9,8 @@ import llvmlite.binding as llvm
 import ml_dtypes
 import numpy as np
 
+from clika_cpu.loader.processor import arm_capabilities
+
 _FLOAT = np.dtype(np.float32)
 
 
@@ -23,8 +25,11 @@ class Target:
     @classmethod
     @functools.cache
     def host(cls) -> Target:
-        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-        return cls(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        triple = llvm.get_process_triple()
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+        if triple.startswith("aarch64") and "linux" in triple:
+            features |= arm_features(arm_capabilities())
+        return cls(triple, llvm.get_host_cpu_name(), frozenset(features))
 
     @property
     def is_x86(self) -> bool:
@@ -80,8 +85,8 @@ class Target:
 
     @property
     def feature_string(self) -> str:
-        """A virtual machine may hide features that the CPU's name implies, so those are switched off by name."""
-        absent = sorted(_IMPLIED - self.features) if self.is_x86 else []
+        """The system may withhold features that the CPU's name implies, so those are switched off by name."""
+        absent = sorted((_IMPLIED_ON_X86 if self.is_x86 else _IMPLIED_ON_ARM) - self.features)
         # Apple and Microsoft keep this register for themselves.
         reserved = [] if self.is_x86 or "linux" in self.triple else ["reserve-x18"]
         return ",".join(
@@ -89,8 +94,22 @@ class Target:
         )
 
 
-_IMPLIED = {
+def arm_features(capabilities: int) -> set[str]:
+    """Those that LLVM does not look for by itself, from what `arm_capabilities` gives."""
+    return {name for name, bit in _ARM_CAPABILITY_BITS.items() if capabilities >> bit & 1}
+
+
+_ARM_CAPABILITY_BITS = {"lse": 8, "fullfp16": 10, "rcpc": 15, "dotprod": 20, "i8mm": 64 + 13, "bf16": 64 + 14}
+#: All that LLVM may use unasked. With each go those that build on it, such as the rest of SVE and SME.
+_IMPLIED_ON_ARM = {
+    *_ARM_CAPABILITY_BITS,
+    *("sve", "sve2", "sme", "mops", "cssc", "hbc", "cmpbr", "cpa", "mte", "ls64", "lse2", "lse128", "lsui", "lsfe"),
+    *("rcpc-immo", "rcpc3", "rdm", "complxnum", "fp16fml", "fptoint", "fprcvt", "faminmax", "lut", "fp8", "flagm"),
+    *("altnzcv", "jsconv", "pauth", "sb", "crc", "aes", "sha2", "sha3", "sm4"),
+}
+_IMPLIED_ON_X86 = {
     *("avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512cd", "avx512vnni", "avx512bf16", "avx512fp16"),
     *("avx512vbmi", "avx512vbmi2", "avx512ifma", "avx512bitalg", "avx512vpopcntdq", "avxvnni", "avxvnniint8"),
     *("avxvnniint16", "avxifma", "avxneconvert", "gfni", "bmi", "bmi2", "lzcnt", "movbe", "sse4a", "xop", "fma4"),
+    *("tbm", "vaes", "vpclmulqdq", "egpr", "ndd", "ccmp", "nf", "cf", "zu", "ppx", "push2pop2"),
 }

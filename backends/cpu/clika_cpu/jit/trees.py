@@ -119,6 +119,6 @@ def _compile_scores(node: Node, forest: Forest, partition: Partition) -> Program
     x = node.inputs[0]
     assert x is not None and x.dtype is not None and x.shape is not None
     rows, scores = View.new(x.dtype, x.shape), View.new(F64, (x.shape[0], forest.leaf_weights.shape[1]))
-    entry = Entry([forest_step(forest, rows, scores, partition.options.threads or 1)], [node])
+    entry = Entry([forest_step(forest, rows, scores)], [node])
     own = attrs.evolve(partition, inputs=[x], outputs=[Value("scores", F64, scores.shape)])
     return write_image(own, [entry], [rows.buffer, scores.buffer], Target.host())

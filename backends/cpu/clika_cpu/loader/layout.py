@@ -71,7 +71,8 @@ class Values:
 
     TABLE: Final = 0
     ZERO: Final = 1
-    FIRST_COMPUTED: Final = 2
+    THREADS: Final = 2  # that kernels cut their work for
+    FIRST_COMPUTED: Final = 3
 
 
 class Operation:

@@ -17,7 +17,7 @@ from clika_cpu.loader.layout import RESERVED_BYTES, Header, Outcome, Table
 from clika_cpu.loader.memory import REUSED_BYTES, Memory
 from clika_cpu.loader.sizes import SizeProgram
 from clika_cpu.loader.system import MappedCode
-from clika_cpu.loader.workers import WORKERS, Walk, scheduler_of, usable_threads, walk_aside
+from clika_cpu.loader.workers import MAX_THREADS, WORKERS, Walk, scheduler_of, usable_threads, walk_aside
 
 MAX_KEPT_SIZES = 64
 #: A step of this many operations may take longer than Ctrl-C should.
@@ -64,7 +64,8 @@ class NativeProgram:
         self._walk = self._scheduler.walk
         origins = [self._code.address, self._scheduler.address, *(x.ctypes.data for x in contents["weights"])]
         self._table = relocated_table(contents, origins, WORKERS.board, self._threads)
-        self._size_program = SizeProgram(contents["sizes"], self._table.ctypes.data, self._scheduler)
+        threads = min(context.threads, MAX_THREADS)
+        self._size_program = SizeProgram(contents["sizes"], self._table.ctypes.data, threads, self._scheduler)
         self._calls: dict[int, SizedCall] = {}
         self._memory.programs += 1
 

@@ -23,11 +23,11 @@ _EXACT: dict[int, Callable[[int, int], int]] = {
 
 
 class SizeProgram:
-    def __init__(self, contents: Mapping[str, Any], table: int, scheduler: Scheduler) -> None:
+    def __init__(self, contents: Mapping[str, Any], table: int, threads: int, scheduler: Scheduler) -> None:
         self._symbols, self._instructions = contents["symbols"], contents["instructions"]
         self._total_bytes: int = contents["total_bytes"]
         self._initial = array.array("q", contents["values"])
-        self._initial[Values.TABLE] = table
+        self._initial[Values.TABLE], self._initial[Values.THREADS] = table, threads
         self._evaluate = scheduler.evaluate
 
     def values(self, sizes: Mapping[str, int]) -> array.array[int]:

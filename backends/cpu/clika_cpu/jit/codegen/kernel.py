@@ -38,7 +38,7 @@ class Kernel(Function):
     """`kernel(arguments, task, scratch)` does one task.
 
     Task -1 asks for their count, which is negated if they are not worth sharing among threads.
-    The arguments are the address for reports, then the signature's pointers, then its symbols.
+    The arguments are the address for reports, the signature's pointers, its symbols, and the run's threads.
     """
 
     def __init__(self, signature: Signature, target: Target) -> None:
@@ -48,6 +48,18 @@ class Kernel(Function):
         self._addresses = [arguments[1 + i] for i in range(len(signature.pointers))]
         self._symbols = {name: arguments[1 + len(self._addresses) + i] for i, name in enumerate(signature.symbols)}
 
+    def threads_for(self, cycles: Index) -> Index:
+        """The threads that will share a step of this cost. Its results must not depend on their number."""
+        if isinstance(cycles, int) and cycles < SHARED_CYCLES:
+            return 1
+        threads = self._arguments[1 + len(self._addresses) + len(self._symbols)]
+        return self.select(cycles < SHARED_CYCLES, 1, threads)
+
+    def tasks_for(self, cycles: Index) -> Index:
+        """How many tasks a step of this cost is best cut into."""
+        threads = self.threads_for(cycles)
+        return threads if isinstance(threads, int) else self.select(threads > 1, TASKS_PER_THREAD * threads, 1)
+
     def task(self, counts: Sequence[Index], cycles: Index) -> list[Index]:
         """Declare a grid of tasks and their total cost, and return this task's place in it."""
         count = product(counts)
@@ -55,10 +67,10 @@ class Kernel(Function):
             self.give(self.select(cycles < SHARED_CYCLES, -count, count))
         return self.unravel(self.parameters[1], counts)
 
-    def units(self, counts: Sequence[Index], threads: int, cycles: Index) -> Iterator[list[Index]]:
+    def units(self, counts: Sequence[Index], cycles: Index) -> Iterator[list[Index]]:
         """Share a grid of small units among the tasks, and loop over this task's."""
         units = product(counts)
-        tasks = self.min(units, TASKS_PER_THREAD * threads)
+        tasks = units if _is(units, 1) else self.min(units, self.tasks_for(cycles))
         (task,) = self.task([tasks], cycles)
         for unit in self.loop(*(units * n // self.max(tasks, 1) for n in (task, task + 1))):
             yield self.unravel(unit, counts)

@@ -81,7 +81,8 @@ class TableWriter:
 
     def _arguments(self, signature: Signature) -> list[Argument]:
         pointers = [self._pointer(buffer, offset) for buffer, offset in signature.pointers]
-        return pointers + [Argument(value=self._sizes.symbol(name)) for name in signature.symbols]
+        symbols = [Argument(value=self._sizes.symbol(name)) for name in signature.symbols]
+        return [*pointers, *symbols, Argument(value=Values.THREADS)]
 
     def _pointer(self, buffer: Buffer, elements: Dim) -> Argument:
         offset = elements * buffer.dtype.itemsize

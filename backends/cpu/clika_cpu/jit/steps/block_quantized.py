@@ -87,7 +87,7 @@ class BlockQuantizedMatMul(LoopKernel):
             panels(self.scales, F32),
             None if self.zeros is None else panels(self.zeros, U8),
         )
-        tiling = vectors, threads, target.product_type
+        tiling = vectors, target.product_type
         return BlockQuantizedStep(self.shape, self.stores, self.a, *parts, self.bits, self.block, *tiling)
 
 
@@ -102,7 +102,6 @@ class BlockQuantizedStep(Step):
     bits: int
     block: int
     vectors: int
-    threads: int
     #: What the operands are rounded to, where many rows share the decoded weights.
     products: np.dtype
 
@@ -125,8 +124,9 @@ class _Emitter:
         k, step = self.k, self.step
         rows, columns = k.dims(step.shape)
         panels = ceildiv(columns, self.width)
-        pieces = k.max(ceildiv(rows, BLOCK_ROWS), k.min(ceildiv(step.threads, panels), rows // 16))
-        piece, self.panel = k.task([pieces, panels], (rows + 1) * columns * (self.blocks * step.block // self.lanes))
+        cycles = (rows + 1) * columns * (self.blocks * step.block // self.lanes)
+        pieces = k.max(ceildiv(rows, BLOCK_ROWS), k.min(ceildiv(k.threads_for(cycles), panels), rows // 16))
+        piece, self.panel = k.task([pieces, panels], cycles)
         first, end = (rows * n // k.max(pieces, 1) for n in (piece, piece + 1))
         for are_few in k.cases(rows <= FEW_ROWS):
             (self._decode_in_place if are_few else self._decode_ahead)(first, end - first)

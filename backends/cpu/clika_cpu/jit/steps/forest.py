@@ -30,7 +30,7 @@ def refusal(forest: Forest) -> str | None:
     return None if is_ordinary and 0 < forest.feature_count <= MAX_FEATURES else "no generated kernel for such trees"
 
 
-def forest_step(forest: Forest, x: View, scores: View, threads: int) -> ForestStep:
+def forest_step(forest: Forest, x: View, scores: View) -> ForestStep:
     """Every test becomes `feature <= threshold`. A NaN fails it, unless it reads the copy that has -inf for NaN."""
     branches, (leaves, targets) = len(forest.feature), forest.leaf_weights.shape
     layout = np.dtype([("threshold", x.dtype), ("feature", I32), ("failed", I32), ("passed", I32)], align=True)
@@ -56,7 +56,7 @@ def forest_step(forest: Forest, x: View, scores: View, threads: int) -> ForestSt
     share = len(forest.roots) if forest.aggregate is Aggregate.AVERAGE else 1
     weights = np.vstack([forest.leaf_weights.astype(F64) / share, np.zeros((1, targets))])
     tables = View.of(nodes.view(U8)), View.of(groups), View.of(weights)
-    return ForestStep(x, scores, *tables, layout.itemsize, branches, forest.feature_count, forest.depth, threads)
+    return ForestStep(x, scores, *tables, layout.itemsize, branches, forest.feature_count, forest.depth)
 
 
 def _depths(forest: Forest, roots: Array) -> Array:
@@ -81,7 +81,6 @@ class ForestStep(Step):
     branches: int
     features: int
     depth: int
-    threads: int
 
     @property
     def name(self) -> str:
@@ -89,8 +88,9 @@ class ForestStep(Step):
 
     def emit(self, k: Kernel) -> None:
         (rows, targets), groups, lanes = k.dims(self.scores.shape), k.dim(self.groups.shape[0]), k.target.lanes // 2
-        blocks = k.min(k.max(ceildiv(rows, BLOCK_ROWS), 2 * self.threads), rows)
-        (block,) = k.task([blocks], rows * groups * (TOGETHER * 2 * self.depth))
+        cycles = rows * groups * (TOGETHER * 2 * self.depth)
+        blocks = k.min(k.max(ceildiv(rows, BLOCK_ROWS), 2 * k.threads_for(cycles)), rows)
+        (block,) = k.task([blocks], cycles)
         first, end = (rows * n // k.max(blocks, 1) for n in (block, block + 1))
         copies = k.scratch(self.x.dtype, BLOCK_ROWS * 2 * self.features)
         for row in k.loop(first, end):

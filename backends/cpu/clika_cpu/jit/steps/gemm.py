@@ -9,7 +9,7 @@ import attrs
 
 from clika_core.loops import Dim, Shape, Store, View, dims
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import TASKS_PER_THREAD, Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
 from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.steps.microkernel import (
@@ -79,7 +79,6 @@ class GemmStep(Step):
     b: View
     depth: Dim
     vectors: int
-    threads: int
     pixels: Pixels | None = None
     #: As in `Arithmetic`.
     dot_lanes: int = 0
@@ -140,21 +139,20 @@ class _Emitter:
         self.is_one_pass = self.pass_segments >= self.segments
 
     def emit(self) -> None:
-        k, threads = self.k, self.step.threads
+        k = self.k
         weights = self.panels * self.panel_elements * self.step.b.dtype.itemsize
         is_resident = isinstance(weights, int) and weights <= RESIDENT_BYTES
         tiles = ceildiv(self.rows, self.height)
+        all_panels = self.batch * self.groups * self.panels
+        cycles = all_panels * (self.rows + 3) * (self.steps * self.taps + 4) * self.step.vectors // 2
         # Tiles are dealt evenly to blocks, and to the parts of a block. Threads share a panel only if they must.
-        wanted = TASKS_PER_THREAD * threads if threads > 1 else 1
+        wanted = k.tasks_for(cycles)
         spanning = is_resident and tiles >= wanted
         sweeps = k.select(spanning, 1, self.panels) if isinstance(spanning, Value) else 1 if spanning else self.panels
         blocks = ceildiv(tiles, self.block_rows // self.height)
         others = k.max(self.batch * self.groups * blocks * sweeps, 1)
-        parts = k.max(k.min(ceildiv(wanted, others), tiles // 2), 1)
-        cycles = (
-            self.batch * self.groups * self.panels * (self.rows + 3) * (self.steps * self.taps + 4) * self.step.vectors
-        )
-        batch, group, block, sweep, part = k.task([self.batch, self.groups, blocks, sweeps, parts], cycles // 2)
+        parts = 1 if isinstance(tiles, int) and tiles < 4 else k.max(k.min(ceildiv(wanted, others), tiles // 2), 1)
+        batch, group, block, sweep, part = k.task([self.batch, self.groups, blocks, sweeps, parts], cycles)
         piece, pieces = block * parts + part, k.max(blocks * parts, 1)
         first, end = (k.min(tiles * n // pieces * self.height, self.rows) for n in (piece, piece + 1))
         if self.pixel_table is not None:

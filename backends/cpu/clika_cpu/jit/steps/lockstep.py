@@ -14,15 +14,15 @@ def counter_words(members: int) -> int:
 
 
 def in_lockstep(
-    f: Function, counters: Pointer, own: Index, members: int, rounds: Index
+    f: Function, counters: Pointer, own: Index, members: Index, rounds: Index
 ) -> Iterator[tuple[Index, Index]]:
     """Loop over the rounds, and the shares of each that fall to this task. The `counters` start at zero.
 
-    The pool may run the tasks one after another. So a task takes every share that nobody has begun, and waits only
+    The scheduler may run the tasks one after another. So a task takes every share that nobody has begun, and waits only
     for those that are under way.
     """
     for serial in f.loop(0, rounds):
-        if members == 1:
+        if isinstance(members, int) and members == 1:
             yield serial, 0
             continue
         for distance in f.loop(0, members):

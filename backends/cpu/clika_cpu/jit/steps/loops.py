@@ -17,9 +17,9 @@ CHUNK = 2048
 LONGEST_FLOAT_SUM = 1024
 
 
-def loop_step(loop: Loop, threads: int) -> LoopStep:
+def loop_step(loop: Loop) -> LoopStep:
     loop = canonical(loop)
-    return LoopStep(loop.shape, loop.stores, len(loop.shape) - len(loop.reduced), loop.collapsed, threads)
+    return LoopStep(loop.shape, loop.stores, len(loop.shape) - len(loop.reduced), loop.collapsed)
 
 
 @attrs.frozen
@@ -30,7 +30,6 @@ class LoopStep(Step):
     stores: tuple[Store, ...]
     kept: int
     collapsed: bool
-    threads: int
 
     @property
     def name(self) -> str:
@@ -86,7 +85,7 @@ class _Emitter:
 
     def _units(self, counts: Sequence[Index]) -> Iterator[list[Index]]:
         elements = self.k.dim(dims.product(self.step.shape))
-        return self.k.units(counts, self.step.threads, elements * (2 + len(self.parts) // 3) // self.lanes)
+        return self.k.units(counts, elements * (2 + len(self.parts) // 3) // self.lanes)
 
     def _chunk(self, coordinates: list[Index], chunk: int) -> None:
         k, axis, extent = self.k, self.axis, self.extents[self.axis]

@@ -9,7 +9,7 @@ import attrs
 
 from clika_core.loops import View, dims
 from clika_cpu.jit.codegen import functions
-from clika_cpu.jit.codegen.kernel import Kernel, Step
+from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
 from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
 from clika_cpu.jit.steps.lockstep import in_lockstep
 from clika_cpu.jit.steps.microkernel import FLOATS, Tile, row_tiles
@@ -45,7 +45,7 @@ class RecurrentStep(Step):
     """`results` is [steps + slots, directions, batch, hidden]; the last states end in the first slots.
 
     A panel of `weights` holds all the gates of one vector of hidden units, so a tile can finish those units. The
-    `members` of a team share out the panels, and each team has a direction, some of the batch and a row of `counters`.
+    members of a team share out the panels, and each team has a direction, some of the batch and a row of `counters`.
     """
 
     cell: Cell
@@ -56,7 +56,7 @@ class RecurrentStep(Step):
     weights: View
     late_bias: View
     reverse: bool
-    members: int
+    most_members: int
     counters: View
 
     @property
@@ -76,12 +76,15 @@ class _Emitter:
     def emit(self) -> None:
         k, step, phases = self.k, self.step, self.cell.phases
         steps, batch, sides, width = k.dims(step.gates.shape)
-        teams = k.min(k.dim(step.counters.shape[1]), batch)
-        self.side, team, own = k.task([sides, teams, step.members], steps * batch * width * self.hidden // self.lanes)
+        cycles = steps * batch * width * self.hidden // self.lanes
+        each_side = ceildiv(k.threads_for(cycles), sides)
+        members = 1 if step.most_members == 1 else k.min(each_side, step.most_members)
+        teams = k.min(k.dim(step.counters.shape[1]), each_side // members)
+        self.side, team, own = k.task([sides, teams, members], cycles)
         self.first, self.end = (batch * n // k.max(teams, 1) for n in (team, team + 1))
         counters = k.at(step.counters, self.side, team)
-        for serial, share in in_lockstep(k, counters, own, step.members, k.value(1 + steps * len(phases))):
-            low, high = (self.panels * n // step.members for n in (share, share + 1))
+        for serial, share in in_lockstep(k, counters, own, members, k.value(1 + steps * len(phases))):
+            low, high = (self.panels * n // members for n in (share, share + 1))
             for is_start in k.cases(serial < 1):
                 for panel in k.loop(low, high):
                     if is_start:

@@ -26,6 +26,7 @@ _CELLS = {
 # Threads meet at every time step, which pays only if each has this many weights to read in between.
 MEMBER_BYTES = 192 << 10
 MAX_MEMBERS = 8
+MAX_TEAMS = 64
 
 lowering = KernelSet(family="kernel")
 
@@ -125,11 +126,10 @@ class Recurrence(LoopKernel):
     def operands(self) -> list[View]:
         return [self.gates, *self.initial, self.ends]
 
-    def step(self, weights: Weights, operands: Operands, target: Target, threads: int) -> Step:
+    def step(self, weights: Weights, operands: Operands, target: Target) -> Step:
         packed, sides = View.of(weights.pack("jit.gates", self.weights, target.lanes)), len(self.weights)
-        each = -(-threads // sides)
-        members = max(min(each, self.weights[0].size * F32.itemsize // MEMBER_BYTES, MAX_MEMBERS), 1)
-        shape = sides, each // members, counter_words(members)
+        members = max(min(self.weights[0].size * F32.itemsize // MEMBER_BYTES, MAX_MEMBERS), 1)
+        shape = sides, dims.minimum(self.gates.shape[1], MAX_TEAMS), counter_words(members)
         counters = operands.zeros(I64, shape) if members > 1 else View.new(I64, shape)
         views = self.stores[0].target, self.gates, self.initial, self.ends, packed, self.late_bias
         return RecurrentStep(self.cell, *views, self.reverse, members, counters)

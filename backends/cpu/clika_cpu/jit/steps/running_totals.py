@@ -41,8 +41,8 @@ class RunningTotal(LoopKernel):
     def operands(self) -> list[View]:
         return [self.terms]
 
-    def step(self, threads: int) -> Step:
-        return RunningTotalStep(self.terms, self.stores[0].target, self.op, self.exclusive, self.reverse, threads)
+    def step(self) -> Step:
+        return RunningTotalStep(self.terms, self.stores[0].target, self.op, self.exclusive, self.reverse)
 
 
 @attrs.frozen
@@ -52,7 +52,6 @@ class RunningTotalStep(Step):
     op: str
     exclusive: bool
     reverse: bool
-    threads: int
 
     @property
     def name(self) -> str:
@@ -62,7 +61,7 @@ class RunningTotalStep(Step):
         (rows, length, columns), dtype = k.dims(self.totals.shape), self.totals.dtype
         lanes = 1 if self.totals.shape[2] == 1 else k.target.lanes
         vectors = ceildiv(columns, lanes)
-        for row, vector in k.units([rows, vectors], self.threads, 2 * rows * vectors * length):
+        for row, vector in k.units([rows, vectors], 2 * rows * vectors * length):
             mask = None if lanes == 1 else k.first_lanes(columns - vector * lanes, lanes)
             total = k.variable(k.constant(operations.neutral(self.op, dtype), dtype, lanes))
             for done in k.loop(0, length):

@@ -33,7 +33,6 @@ class WindowStep(Step):
     windows: tuple[Window, ...]
     op: str
     sums: np.dtype
-    threads: int
     weights: View | None = None
     padding: int = 0
     #: The channels in a group, which lies within one vector. Each tap has a line of weights for each of them.
@@ -47,7 +46,7 @@ class WindowStep(Step):
         *lines, width, channels = k.dims(self.shape)
         taps = self.members * math.prod(window.size for window in self.windows)
         cycles = k.dim(dims.product(self.shape)) * (taps + 2) // k.target.lanes
-        for *line, piece in k.units([*lines, ceildiv(width, PIECE_POSITIONS)], self.threads, cycles):
+        for *line, piece in k.units([*lines, ceildiv(width, PIECE_POSITIONS)], cycles):
             self._line(k, line, piece * PIECE_POSITIONS, k.min((piece + 1) * PIECE_POSITIONS, width), channels)
 
     def _line(self, k: Kernel, line: Sequence[Index], start: Index, stop: Index, channels: Index) -> None:

@@ -93,7 +93,6 @@ class WinogradStep(Step):
     #: As `filter_survey.channel_gains` gives them.
     gains: View
     vectors: int
-    threads: int
 
     @property
     def name(self) -> str:
@@ -130,14 +129,16 @@ class _Emitter:
         self.sums = k.scratch(F32, self.block * self.sum_pitch)
 
     def emit(self) -> None:
-        k, step, threads, panels = self.k, self.step, self.step.threads, -(-self.filters // self.width)
+        k, step, panels = self.k, self.step, -(-self.filters // self.width)
         tiles = product(self.grid)
         strips = ceildiv(tiles, self.height)
         least = ceildiv(tiles, self.block)
+        cycles = tiles * (self.points * self.steps * self.filters // self.lanes)
+        threads = k.threads_for(cycles)
         # Threads that share a block each transform its inputs, so they do that only when blocks are few.
         sweeps = k.min(k.max(threads // k.max(least, 1), 1), panels)
         blocks = k.min(ceildiv(least * sweeps, threads) * threads // sweeps, strips)
-        block, sweep = k.task([blocks, sweeps], tiles * (self.points * self.steps * self.filters // self.lanes))
+        block, sweep = k.task([blocks, sweeps], cycles)
         first, end = (k.min(strips * n // k.max(blocks, 1) * self.height, tiles) for n in (block, block + 1))
         is_direct = k.local(BOOL, self.block)
         for tile in k.loop(0, end - first):
