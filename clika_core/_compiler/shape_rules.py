@@ -83,11 +83,11 @@ def _required_inputs(record: Operator) -> list[int]:
 
 @functools.lru_cache(1024)
 def _attribute_checks(record: Operator) -> dict[str, Callable[[Any], bool]]:
-    """A built-in rule may pass attributes on unseen, so the annotations of the operator's kernels count too."""
+    """A built-in rule may pass attributes on unseen, so the annotations of its numpy kernel count too."""
     assert record.rule is not None
     kernels = installed().kernels("cpu").get(record.name, ()) if record.name in built_in() else ()
     checks: dict[str, Callable[[Any], bool]] = {}
-    for kernel in (*kernels, record.rule):
+    for kernel in (*(kernel for kernel in kernels if kernel.family == "numpy"), record.rule):
         for name, parameter in kernel.keywords.items():
             if match := _ANNOTATION.fullmatch(_text(parameter)):
                 checks[name] = functools.partial(_is_of, _SCALARS[match[2]], bool(match[1]))

@@ -30,6 +30,12 @@ W, X = floats(8, 4), floats(5, 8)
 EXPECTED = np.maximum(X @ W * -2, 0)
 
 
+@pytest.fixture(autouse=True)
+def plan_cache_restored(monkeypatch):
+    """Registering turns the cache of plans off for the process, and later tests need it."""
+    monkeypatch.setattr(installed(), "changed_in_process", installed().changed_in_process)
+
+
 def layer():
     text = "(float[N,8] x) => (float[N,4] y) { p = MatMul(x, w) t = my.Times<by=-2.0>(p) y = Relu(t) }"
     return model(text, w=W)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from clika_core._ir.dims import TooComplex
 from clika_core._ir.loops import misuse
@@ -28,7 +29,7 @@ def checked_call(lower: Callable[..., object], b: Builder, inputs: Sequence[Tens
 
 
 def _validated(node: Node, returned: object) -> Sequence[Tensor]:
-    results = returned if isinstance(returned, tuple | list) else [returned]
+    results: Sequence[Any] = returned if isinstance(returned, tuple | list) else [returned]
     for result in results:
         if not isinstance(result, Tensor):
             raise TypeError(f"it must return a Tensor or a tuple of them, not {type(result).__name__}")
