@@ -18,7 +18,9 @@ def conformance(
         list[Path] | None, Argument(help="Cases in ONNX's test layout, to run in place of the built-in suites.")
     ] = None,
     device: Annotated[str, Option("--device", "-d", help="The device to test.")] = "cpu",
-    suite: Annotated[list[str] | None, Option(help="contract, field, node or constant. Repeat it for several.")] = None,
+    suite: Annotated[
+        list[str] | None, Option(help="contract, field, stress, node or constant. Repeat it for several.")
+    ] = None,
     only: Annotated[
         list[str] | None, Option("--only", "-k", help="Run the cases whose names contain this; * and ? are wildcards.")
     ] = None,

@@ -55,6 +55,8 @@ def compare_types(what: str, found: Array, expected: Array) -> None:
 
 def _compare_tensors(what: str, found: Array, expected: Array, tolerance: Tolerance) -> None:
     compare_types(what, found, expected)
+    if np.array_equal(found, expected):
+        return
     differs = ~np.asarray(_agrees(found, expected, tolerance))
     if differs.any():
         first = tuple(np.argwhere(differs)[0].tolist())

@@ -15,12 +15,13 @@ import attrs
 
 from clika_core._errors import invalid
 from clika_core._frontend.files.reading import file_error
-from clika_core.conformance._cases import Settings
+from clika_core.conformance._cases import EDITION, Case, Settings
 from clika_core.conformance._results import Gap, Outcome, Result
 
 #: A backend keeps its list under this name, beside the file that defines its Device.
 FILE_NAME = "known_gaps.toml"
 _KEYS = {"reason", "outcome", "cases", "except", "when"}
+_NEWER_THAN_THE_LIST = Gap(Outcome.UNSUPPORTED, "The case is newer than the list of known gaps.")
 
 
 class KnownGaps:
@@ -29,8 +30,11 @@ class KnownGaps:
     def __init__(self, path: str | os.PathLike[str] | None, settings: Settings) -> None:
         try:
             document = {} if path is None else tomllib.loads(Path(path).read_text(encoding="utf-8"))
-            if unknown := document.keys() - {"gap"}:
-                raise ValueError(f"expected [[gap]] tables only, found {min(unknown)!r}")
+            if unknown := document.keys() - {"edition", "gap"}:
+                raise ValueError(f"expected an edition and [[gap]] tables only, found {min(unknown)!r}")
+            self._edition = document.get("edition", 1)
+            if type(self._edition) is not int or self._edition < 1:
+                raise ValueError(f"the edition is a whole number from 1, found {self._edition!r}")
             entries = [(_entry(table), table.get("when", {})) for table in document.get("gap", ())]
             self._entries = [entry for entry, when in entries if attrs.evolve(settings, **when) == settings]
         except OSError as error:
@@ -41,6 +45,16 @@ class KnownGaps:
     def of(self, case: str) -> Gap | None:
         gaps = (gap for gap, covered, spared in self._entries if covered.match(case) and not spared.match(case))
         return next(gaps, None)
+
+    def excuse(self, case: Case, outcome: Outcome) -> Gap | None:
+        """The gap to hold an outcome against.
+
+        The list's author never saw a newer case, so that case may pass or be unsupported whatever the patterns say.
+        """
+        gap = self.of(case.name)
+        if case.edition <= self._edition or (gap and gap.outcome is outcome):
+            return gap
+        return _NEWER_THAN_THE_LIST if outcome is Outcome.UNSUPPORTED else None
 
 
 def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
@@ -54,9 +68,10 @@ def draft(results: Sequence[Result]) -> str:
     for result in results:
         if result.outcome is not Outcome.PASSED:
             reason = re.sub(r",? at node '[^']*'( and \d+ more)?", "", result.message)
-            gap = result.gap if result.gap and not result.surprise else Gap(result.outcome, reason)
+            listed = None if result.surprise or result.gap == _NEWER_THAN_THE_LIST else result.gap
+            gap = listed or Gap(result.outcome, reason)
             groups.setdefault(gap, []).append(re.sub(r"[*?[]", r"[\g<0>]", result.name))
-    lines = []
+    lines = [f"edition = {EDITION}", ""]
     for gap, names in groups.items():
         lines += ["[[gap]]", f"reason = {_quoted(gap.reason)}", f'outcome = "{gap.outcome}"', "cases = ["]
         lines += [*(f"    {_quoted(name)}," for name in names), "]", ""]

@@ -85,8 +85,8 @@ def _serve(settings: Settings, pipe: Connection) -> None:
         warnings.filterwarnings("ignore", ".*run on the CPU", RuntimeWarning)
         warnings.simplefilter("error", PlanningWarning)
         while True:
-            outcome, message = _verdict(pipe.recv(), settings)
-            is_usable = outcome is not Outcome.CRASHED or _verdict(_round_trip, settings)[0] is Outcome.PASSED
+            outcome, message = verdict_of(pipe.recv(), settings)
+            is_usable = outcome is not Outcome.CRASHED or verdict_of(_round_trip, settings)[0] is Outcome.PASSED
             pipe.send((outcome, message, is_usable))
     except ClikaError as error:
         pipe.send(error)
@@ -111,7 +111,7 @@ def _round_trip(settings: Settings) -> None:
     device.download(device.upload(np.zeros(1, np.float32)))
 
 
-def _verdict(check: Callable[[Settings], None], settings: Settings) -> Verdict:
+def verdict_of(check: Callable[[Settings], None], settings: Settings) -> Verdict:
     try:
         check(settings)
     except Mismatch as mismatch:

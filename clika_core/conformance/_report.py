@@ -18,7 +18,7 @@ from clika_core.conformance._results import Outcome, Result
 
 @attrs.frozen
 class Report:
-    """Every case's result. It prints as a table of counts."""
+    """What `run` returns: the settings, and each case's result in the order run. It prints as a table of counts."""
 
     settings: Settings
     results: Sequence[Result]
@@ -29,7 +29,7 @@ class Report:
         return [result for result in self.results if result.surprise]
 
     def counts(self) -> dict[str, dict[Outcome, int]]:
-        """By suite."""
+        """For each suite that ran, the number of cases with each outcome, zeros included."""
         tally = Counter((result.suite, result.outcome) for result in self.results)
         return {suite: {outcome: tally[suite, outcome] for outcome in Outcome} for suite, _ in tally}
 
@@ -38,12 +38,13 @@ class Report:
         return "\n".join(f"{suite:<10}" + "".join(f"{cell:>13}" for cell in cells) for suite, *cells in rows)
 
     def to_json(self) -> str:
+        """A JSON object with `settings`, the version of `onnx`, `counts`, and `results`, each with its `surprise`."""
         results = [attrs.asdict(result) | {"surprise": result.surprise} for result in self.results]
         document = {"settings": attrs.asdict(self.settings), "onnx": onnx.__version__, "counts": self.counts()}
         return json.dumps(document | {"results": results}, indent=1) + "\n"
 
     def to_junit(self) -> str:
-        """A surprise is a failure, and a known gap is skipped."""
+        """JUnit XML, with a test suite for each suite. A surprise is a failure, and a known gap is skipped."""
         root = ElementTree.Element("testsuites", name=f"clika conformance on {self.settings.device}")
         for suite in self.counts():
             root.append(_junit_suite(suite, [result for result in self.results if result.suite == suite]))
@@ -72,7 +73,7 @@ class Report:
         return "\n\n".join(sections) + "\n"
 
     def to_known_gaps(self) -> str:
-        """A draft of the list of known gaps under which this run has no surprise."""
+        """The text of a `known_gaps.toml`, of the present edition, under which this run has no surprise."""
         return _gaps.draft(self.results)
 
     def _summary(self) -> list[list[str]]:

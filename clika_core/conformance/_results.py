@@ -8,6 +8,9 @@ import attrs
 
 
 class Outcome(enum.StrEnum):
+    """How a case ended. Each member equals its name in lower case."""
+
+    #: Every output matched in every run, and every promise was kept.
     PASSED = enum.auto()
     #: A wrong result, a broken promise, or a valid model refused as invalid.
     WRONG = enum.auto()
@@ -27,17 +30,22 @@ class Gap:
 
 @attrs.frozen(kw_only=True)
 class Result:
-    """One case's outcome. `name` is SUITE/CASE."""
+    """One case's outcome, beside what the device's list of known gaps expects of it."""
 
+    #: SUITE/CASE.
     name: str
     outcome: Outcome
+    #: What went wrong; empty if the case passed.
     message: str = ""
     seconds: float = 0
+    #: For a case of ONNX's own, the operator that it tests.
     operator: str = ""
+    #: The `outcome` and `reason` that the list gives for the case, if it covers the case.
     gap: Gap | None = None
 
     @property
     def suite(self) -> str:
+        """The part of `name` before the first slash."""
         return self.name.partition("/")[0]
 
     @property

@@ -29,7 +29,7 @@ class Runner:
     def run(self, case: Case) -> Result:
         start = time.perf_counter()
         outcome, message = self._child.judge(case.check)
-        seconds, gap = time.perf_counter() - start, self._gaps.of(case.name)
+        seconds, gap = time.perf_counter() - start, self._gaps.excuse(case, outcome)
         return Result(
             name=case.name, outcome=outcome, message=message, seconds=seconds, operator=case.operator, gap=gap
         )
@@ -47,10 +47,14 @@ def run(
     known_gaps: str | os.PathLike[str] | None = None,
     progress: Callable[[Result, int], object] = lambda result, total: None,
 ) -> Report:
-    """Run the suites, and the cases in `folders`; with neither, all of `SUITES`.
+    """Run conformance cases under `settings`, and report each one's outcome. A case that fails raises nothing.
 
-    `only` keeps the cases whose names contain one of its shell-style patterns. `known_gaps` replaces the list that
-    the backend ships. The cases run in a spawned process, so a script needs an `if __name__ == "__main__":` guard.
+    `suites` names members of `SUITES`, and `folders` hold cases in ONNX's test layout. With neither, all suites run.
+    `only` keeps the cases whose names contain one of its shell-style patterns. `known_gaps` is a file to use in place
+    of the list that the backend ships. `progress` is called after each case, with its result and the number of cases.
+
+    The cases run in a spawned process, so a script needs an `if __name__ == "__main__":` guard. A ClikaError is raised
+    if the device cannot be opened, the list of gaps is malformed, a suite is unknown, or no case is selected.
     """
     results = []
     with contextlib.closing(Runner(settings, known_gaps)) as runner:

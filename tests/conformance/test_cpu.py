@@ -13,6 +13,11 @@ def test_our_own_cases(check_case):
     check_case()
 
 
+@for_each_case(Settings(), Settings(jit=False), suites=["stress"])
+def test_operators_under_stress(check_case):
+    check_case()
+
+
 @for_each_case(Settings(), suites=["node", "constant"])
 def test_onnx_node_cases(check_case):
     check_case()

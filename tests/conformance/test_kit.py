@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
+import onnxruntime
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -17,10 +19,11 @@ from typer.testing import CliRunner
 import clika_core as clika
 from clika_core import conformance
 from clika_core._cli.conformance import conformance as command
-from clika_core.conformance import Outcome, Settings
+from clika_core.conformance import Outcome, Result, Settings
+from clika_core.conformance._cases import EDITION, Case
 from clika_core.conformance._comparison import Mismatch, Tolerance, compare
 from clika_core.conformance._gaps import KnownGaps
-from clika_core.conformance._suites import collect
+from clika_core.conformance._suites import collect, field
 
 FAULTY = {"device": "fake", "plugins": ["support.faulty_backend"], "jit": False}
 X = np.array([-1.5, 2.25], np.float32)
@@ -105,6 +108,29 @@ def test_a_gap_may_hold_under_some_settings_only(tmp_path):
     assert not KnownGaps(tmp_path / "gaps.toml", Settings()).of("a")
 
 
+@pytest.mark.parametrize(
+    ("text", "accepted"),
+    [
+        ("", {"passed", "unsupported"}),
+        ('[[gap]]\nreason = "r"\ncases = ["*"]', {"passed", "unsupported"}),
+        ('[[gap]]\nreason = "r"\ncases = ["*"]\noutcome = "wrong"', {"passed", "unsupported", "wrong"}),
+        ("edition = 2", {"passed"}),
+        ('edition = 2\n[[gap]]\nreason = "r"\ncases = ["*"]', {"unsupported"}),
+    ],
+)
+def test_a_case_newer_than_the_list_fails_only_if_wrong_or_crashed(tmp_path, text, accepted):
+    (tmp_path / "gaps.toml").write_text(text)
+    gaps, case = KnownGaps(tmp_path / "gaps.toml", Settings()), Case("field/new", print, edition=2)
+    results = [Result(name=case.name, outcome=outcome, gap=gaps.excuse(case, outcome)) for outcome in Outcome]
+    assert {result.outcome for result in results if not result.surprise} == accepted
+
+
+def test_the_lists_that_clika_ships_are_of_the_present_edition():
+    lists = list(Path(__file__).parents[2].glob("backends/*/*/known_gaps.toml"))
+    assert [tomllib.loads(path.read_text())["edition"] for path in lists] == [EDITION] * 3
+    assert max(case.edition for case in collect(["contract", "field", "stress"], [], [])) == EDITION
+
+
 def test_a_hang_costs_one_case(tmp_path):
     write_case(tmp_path / "a", "Sin", np.sin(X))
     (result,) = conformance.run(Settings(**FAULTY, timeout=1), folders=[tmp_path]).results
@@ -178,10 +204,19 @@ def test_constant_cases_feed_only_their_first_input():
 
 
 def test_field_cases_are_valid_onnx():
-    cases = collect(["field"], [], [])
+    """The second edition's are about files that bend the rules."""
+    cases = [case for case in collect(["field"], [], []) if case.edition == 1]
     assert len(cases) == 24
     for case in cases:
         onnx.checker.check_model(case.check.model, full_check=True)
+
+
+@pytest.mark.parametrize("name", field.VARIANTS_BUILDERS)
+def test_onnxruntime_agrees_with_the_formulas(name):
+    for label, check in field.variants_of(name):
+        session = onnxruntime.InferenceSession(check.model.SerializeToString())
+        for data in check.data_sets:
+            compare(label, session.run(None, data.inputs), data.outputs, check.tolerance)
 
 
 @pytest.mark.parametrize(
@@ -210,6 +245,7 @@ def test_comparison_is_strict(found, expected):
     [
         "not toml",
         "[[gaps]]",
+        'edition = "2"',
         '[[gap]]\ncases = ["a"]',
         '[[gap]]\nreason = "r"\ncases = "a"',
         '[[gap]]\nreason = "r"\ncases = ["a"]\noutcome = "bad"',

@@ -15,6 +15,7 @@ from support.jit.families import FAMILIES
 
 import clika_core as clika
 from clika_core import conformance
+from clika_core.conformance._suites import collect
 
 ZOO = Path(os.environ.get("CLIKA_ZOO", Path.home() / ".cache/clika-zoo"))
 ON_THE_DOUBLE = conformance.Settings(device="cuda", plugins="support.cupy_double.plugin")
@@ -30,9 +31,12 @@ def compiles(sources):
 
 
 def test_the_contract_and_the_field_cases_pass_on_the_double():
+    """The large convolutions take the double half a minute, and are left to the slow test below."""
+    large = ("field/conv_output_depends_only_on_its_window", "field/convolving_a_mask_counts_exactly")
+    names = [case.name for case in collect(["contract", "field"], [], []) if case.name not in large]
     with double():
-        report = conformance.run(ON_THE_DOUBLE, suites=["contract", "field"])
-    assert [result for result in report.results if result.outcome is not conformance.Outcome.PASSED] == []
+        report = conformance.run(ON_THE_DOUBLE, suites=["contract", "field"], only=names)
+    assert report.surprises == []
 
 
 @pytest.mark.slow

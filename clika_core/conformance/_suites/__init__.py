@@ -9,9 +9,16 @@ from pathlib import Path
 from clika_core._errors import ClikaError, Status
 from clika_core.conformance._cases import Case
 from clika_core.conformance._gaps import any_of
-from clika_core.conformance._suites import contract, field, layout, nodes
+from clika_core.conformance._suites import contract, field, layout, nodes, stress
 
-_SOURCES = {"contract": contract.cases, "field": field.cases, "node": nodes.as_given, "constant": nodes.with_constants}
+_SOURCES = {
+    "contract": contract.cases,
+    "field": field.cases,
+    "stress": stress.cases,
+    "node": nodes.as_given,
+    "constant": nodes.with_constants,
+}
+#: The names of the built-in suites, in the order in which they run.
 SUITES = tuple(_SOURCES)
 
 

@@ -16,6 +16,7 @@ from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import Array
 from clika_core.conformance._cases import Case, Settings
 from clika_core.conformance._comparison import Mismatch, compare, require
+from clika_core.conformance._suites import memory
 
 COLUMNS = 37  # No multiple of a vector's width, so that a kernel which rounds up writes past the end.
 GUARD = np.float32(-12345)
@@ -32,7 +33,8 @@ _PROMISES: list[Promise] = []
 
 
 def cases() -> Iterator[Case]:
-    return (Case(f"contract/{promise.__name__}", _OnNewGraph(promise)) for promise in _PROMISES)
+    yield from (Case(f"contract/{promise.__name__}", _OnNewGraph(promise)) for promise in _PROMISES)
+    yield from memory.cases()
 
 
 class _OnNewGraph:

@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 
 from clika_core._types import Array
-from clika_core.conformance._cases import ExpectedOutputs, Settings
+from clika_core.conformance._cases import Settings
 from clika_core.conformance._comparison import compare, compare_types, require
+from clika_core.conformance._outputs import ExpectedOutputs
 
 COPIES = 2000
 # A fair generator strays this many standard deviations once in 500 million tries.

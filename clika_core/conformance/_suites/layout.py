@@ -14,8 +14,9 @@ import onnx
 from onnx import numpy_helper
 
 from clika_core._errors import ClikaError, Status
-from clika_core.conformance._cases import Case, DataSet, ExpectedOutputs, Settings
+from clika_core.conformance._cases import Case, Settings
 from clika_core.conformance._comparison import Tolerance, require
+from clika_core.conformance._outputs import DataSet, ExpectedOutputs
 
 _ONNX_TOLERANCES = {"rtol": 1e-3, "atol": 1e-7}
 

@@ -11,8 +11,9 @@ import attrs
 import numpy as np
 import onnx
 
-from clika_core.conformance._cases import Case, DataSet, ExpectedOutputs
+from clika_core.conformance._cases import Case
 from clika_core.conformance._comparison import Tolerance
+from clika_core.conformance._outputs import DataSet, ExpectedOutputs
 from clika_core.conformance._suites import draws
 
 

@@ -9,7 +9,7 @@ from support.jit.families import FAMILIES
 from support.jit.operators import OPERATOR_CASES
 from support.jit.transformers import TRANSFORMER_CASES
 
-from clika_core.conformance._cases import ExpectedOutputs
+from clika_core.conformance._outputs import ExpectedOutputs
 from clika_core.conformance._suites import nodes
 
 MAX_BYTES = 32 << 10

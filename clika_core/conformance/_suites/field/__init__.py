@@ -5,31 +5,68 @@ The expected values are plain numpy that follows the operators' specification; n
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.random import Generator
 
+from clika_core._errors import ClikaError, Status
 from clika_core._types import Array
-from clika_core.conformance._cases import Case, DataSet, ExpectedOutputs
-from clika_core.conformance._comparison import Tolerance
-from clika_core.conformance._suites.field import operators, rewrites  # noqa: F401 (importing registers their cases)
-from clika_core.conformance._suites.field.building import BUILDERS
-
-TOLERANCE = Tolerance(relative=1e-3, absolute=1e-5)
+from clika_core.conformance._cases import Case, Settings
+from clika_core.conformance._comparison import Mismatch, Tolerance
+from clika_core.conformance._outputs import DataSet, ExpectedOutputs
+from clika_core.conformance._suites.field import (  # noqa: F401 (importing registers their cases)
+    converted,
+    extremes,
+    operators,
+    rewrites,
+    untidy,
+)
+from clika_core.conformance._suites.field.building import BUILDERS, TOLERANCE, VARIANTS_BUILDERS, Example
 
 
 def cases() -> Iterator[Case]:
     for name, build in BUILDERS.items():
-        # Seeding by name keeps a case's data the same when other cases come and go.
-        model, pairs = build(np.random.default_rng(zlib.crc32(name.encode())))
-        data_sets = [
-            DataSet(_typed(model.graph.input, inputs), list(_typed(model.graph.output, outputs).values()))
-            for inputs, outputs in pairs
-        ]
-        yield Case(f"field/{name}", ExpectedOutputs(model, data_sets, TOLERANCE))
+        yield Case(f"field/{name}", _expected_outputs(build(_generator(name)), TOLERANCE))
+    for name in VARIANTS_BUILDERS:
+        yield Case(f"field/{name}", functools.partial(_check_variants, name), edition=2)
+
+
+def variants_of(name: str) -> Iterator[tuple[str, ExpectedOutputs]]:
+    build, tolerance = VARIANTS_BUILDERS[name]
+    return ((label, _expected_outputs(example, tolerance)) for label, example in build(_generator(name)))
+
+
+def _check_variants(name: str, settings: Settings) -> None:
+    """A variant that the device lacks must not hide one that it gets wrong, so refusals are raised last."""
+    refusals = []
+    for label, check in variants_of(name):
+        try:
+            check(settings)
+        except Mismatch as mismatch:
+            raise Mismatch(f"{label}: {mismatch}") from mismatch
+        except ClikaError as error:
+            refusals.append(ClikaError(error.code, f"{label}: {error.message}"))
+    if refusals:
+        raise min(refusals, key=lambda error: error.code is Status.UNIMPLEMENTED)
+
+
+def _generator(name: str) -> Generator:
+    """Seeding by name keeps a case's data the same when other cases come and go."""
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def _expected_outputs(example: Example, tolerance: Tolerance) -> ExpectedOutputs:
+    model, pairs = example
+    data_sets = [
+        DataSet(_typed(model.graph.input, inputs), list(_typed(model.graph.output, outputs).values()))
+        for inputs, outputs in pairs
+    ]
+    return ExpectedOutputs(model, data_sets, tolerance)
 
 
 def _typed(declared: Sequence[onnx.ValueInfoProto], values: Sequence[Any]) -> dict[str, Array]:

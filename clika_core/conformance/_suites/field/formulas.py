@@ -19,13 +19,9 @@ def conv2d(
 ) -> Array:
     x = np.pad(x.astype(F64), [(0, 0), (0, 0), (pads[0], pads[2]), (pads[1], pads[3])])
     span = [(k - 1) * d + 1 for k, d in zip(w.shape[2:], dilations, strict=True)]
-    size = [(n - e) // s + 1 for n, e, s in zip(x.shape[2:], span, strides, strict=True)]
-    y = np.zeros((len(x), len(w), *size))
-    for f, i, j in np.ndindex(len(w), *size):
-        top, left = i * strides[0], j * strides[1]
-        window = x[:, :, top : top + span[0] : dilations[0], left : left + span[1] : dilations[1]]
-        y[:, f, i, j] = (window * w[f]).sum((1, 2, 3))
-    return y
+    windows = np.lib.stride_tricks.sliding_window_view(x, tuple(span), (2, 3))  # type: ignore[call-overload]
+    taps = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
+    return np.einsum("nchwij,fcij->nfhw", taps, w.astype(F64), optimize=True)
 
 
 def batchnorm_weights(rng: Generator, channels: int) -> dict[str, Array]:
