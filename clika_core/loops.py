@@ -12,6 +12,7 @@ from clika_core._ir.loops.canonical import canonical
 from clika_core._ir.loops.expressions import REDUCTIONS, Expr, accumulator, const, expr, load, restride, rewrite, walk
 from clika_core._ir.loops.kernels import Attention, Convolution, Loop, LoopKernel, MatMul, Pool, Store, strides_in
 from clika_core._ir.loops.products import product
+from clika_core._ir.loops.regions import Branch, Region, Repeat, Stack
 from clika_core._ir.loops.signature import Signature
 from clika_core._ir.loops.tensor import Tensor, where
 from clika_core._ir.loops.views import Buffer, Factor, Strides, View
@@ -20,6 +21,7 @@ from clika_core._ir.windows import Window
 __all__ = [
     "REDUCTIONS",
     "Attention",
+    "Branch",
     "Buffer",
     "Builder",
     "Convolution",
@@ -33,8 +35,11 @@ __all__ = [
     "MatMul",
     "MemoryPlan",
     "Pool",
+    "Region",
+    "Repeat",
     "Shape",
     "Signature",
+    "Stack",
     "Store",
     "Strides",
     "Sym",

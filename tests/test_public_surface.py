@@ -16,7 +16,8 @@ MODULES = {
         LoadContext Partition PartitionCompiler Program ProgramImage StepTime Stream Value WeightPacker Weights
         element_type hold_across_fork invalid register_plugin unregister_plugin unsupported""",
     "clika_core.transform": "MAX_FOLDED_BYTES Editor Transform analyze constant_of evaluate graphs_within rewrite",
-    "clika_core.loops": """REDUCTIONS Attention Buffer Builder Convolution Dim Expr Factor Loop LoopKernel Lowered
+    "clika_core.loops": """Branch Region Repeat Stack
+        REDUCTIONS Attention Buffer Builder Convolution Dim Expr Factor Loop LoopKernel Lowered
         Lowerer MatMul MemoryPlan Pool Shape Signature Store Strides Sym Tensor View Window accumulator canonical const
         dims expr load plan_memory product restride rewrite strides_in walk where""",
     "clika_core.ops": """Builder Context Dim Fact Inferred Operator Rewrite Shape Tensor Undecided apply axes_of axis_of

@@ -5,10 +5,12 @@ from __future__ import annotations
 import attrs
 
 from clika_core._compiler import schemas
+from clika_core._compiler.regions.draft import MAX_BODY_BYTES, RegionTarget
 from clika_core._compiler.shape_rules import rule_of
 from clika_core._errors import ClikaError, unsupported
 from clika_core._ir.graph import FlatGraph
 from clika_core._ir.nodes import Node
+from clika_core._ir.regions import region_of
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import PartitionCompiler
 from clika_core._plugins.placement import Device
@@ -37,13 +39,23 @@ class Assigner:
         self._compilers = {
             place: registry.compilers(place.backend) if options.jit or place != self.host else [] for place in places
         }
-        self._is_limited = options.memory_limit is not None
+        self._memory_limit = options.memory_limit
         self._bodies: dict[tuple[object, ...], FlatGraph | None] = {}
 
     @property
     def compiles(self) -> bool:
         """Whether anyone has a use for shapes."""
-        return any(self._compilers.values()) or self.device != self.host or self._is_limited
+        return any(self._compilers.values()) or self.device != self.host or self._memory_limit is not None
+
+    @property
+    def regions(self) -> RegionTarget | None:
+        """The device's first compiler that asks for regions. A body that may never run gets half of a memory limit."""
+        compilers = [compiler for compiler in self._compilers[self.device] if compiler.regions]
+        if not compilers:
+            return None
+        first = max(compilers, key=lambda compiler: compiler.priority)
+        room = MAX_BODY_BYTES if self._memory_limit is None else min(self._memory_limit // 2, MAX_BODY_BYTES)
+        return RegionTarget(lambda node: self._on(self.device, node).worker is first, room)
 
     def assign(self, node: Node) -> Assignment:
         first = self._on(self.device, node)
@@ -61,6 +73,11 @@ class Assigner:
         if key not in self._bodies:
             self._bodies[key] = schemas.function_body(node)
         return self._bodies[key]
+
+    def takes_row_shapes(self, node: Node) -> bool:
+        """Whether the kernel for a Loop or Scan has the keywords that describe its rows."""
+        worker = self.assign(node).worker
+        return isinstance(worker, Kernel) and "row_shapes" in worker.keywords
 
     def never_runs(self, node: Node) -> str | None:
         """Why nobody would take the node whatever its inputs turn out to be, if that is so."""
@@ -95,6 +112,8 @@ class Assigner:
         for worker in sorted(workers + self._compilers[device], key=lambda worker: -worker.priority):
             if isinstance(worker, Kernel):
                 reason = worker.refusal(node)
+            elif region_of(node) and not worker.regions:
+                continue
             elif node.resolved is None:
                 reason = "no kernel" if not workers else "its shapes are not known before the run"
             else:

@@ -6,10 +6,10 @@ import heapq
 from collections.abc import Callable, Hashable
 from typing import Protocol, TypeVar
 
-from clika_core._compiler.tracing import Trace, sizes_in
+from clika_core._compiler.tracing import Trace
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim, Sym
-from clika_core._ir.nodes import Node, Value
+from clika_core._ir.nodes import Node, Value, sizes_in
 
 
 class Schedulable(Protocol):

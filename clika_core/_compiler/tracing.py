@@ -7,16 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from clika_core._compiler import folding, schemas, shape_rules
 from clika_core._compiler.evaluate import evaluate_node
+from clika_core._compiler.regions.draft import Draft, RegionTarget
+from clika_core._compiler.regions.forms import FORMS, may_be_region
 from clika_core._errors import ClikaError, invalid
 from clika_core._ir import dims
-from clika_core._ir.assumptions import Undecided
-from clika_core._ir.dims import Dim, Sym
+from clika_core._ir.assumptions import ShapeError, Undecided
+from clika_core._ir.dims import Dim, Shape, Sym
 from clika_core._ir.graph import FUNCTION_BODY, INPUTS, FlatGraph, Path, subgraphs
 from clika_core._ir.nodes import Node, Value
 from clika_core._ir.observation import Observation
+from clika_core._ir.regions import REGION
 from clika_core._limits import MAX_NESTING, MAX_RANK
 from clika_core._types import TensorSpec
 from clika_core.ops import _contents as contents
@@ -53,7 +57,10 @@ class Trace:
 
 
 class Tracer:
-    """`expand` gives the body to trace in place of a node, if there is one. With `types_only`, no shape is known."""
+    """`expand` gives the body to trace in place of a node, if there is one. With `types_only`, no shape is known.
+
+    With `regions`, an If, Loop or Scan becomes a region wherever that target takes all of it.
+    """
 
     def __init__(
         self,
@@ -62,8 +69,10 @@ class Tracer:
         expand: Callable[[Node, Node], FlatGraph | None] = lambda origin, node: None,
         *,
         types_only: bool = False,
+        regions: RegionTarget | None = None,
     ) -> None:
         self._context, self._hints, self._expand, self._types_only = context, hints, expand, types_only
+        self._regions = None if types_only else regions
 
     def trace(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> Trace:
         self._context.read = self._read
@@ -80,6 +89,7 @@ class Tracer:
             self._origins: dict[Value, Path] = {}
             self._paths: dict[Node, Path] = {}
             self._expanded: set[int] = set()
+            self._inside: _Inside | None = None
             inputs = self._inputs(graph, specs)
             known = len(self._context.replacements)
             values = self._walk(graph, inputs, None, ())
@@ -134,22 +144,63 @@ class Tracer:
         if branch := self._chosen_branch(origin, node):
             name, captured = branch
             return self._inline(node.attributes[name], captured, node, (*path, name))
+        self._context.refutation = None
+        if self._regions and may_be_region(node) and (draft := self._region(origin, node, path, self._regions)):
+            return draft.results
         inferred = self._infer(node)
         if inferred and folding.casts_nothing(node):
             return node.inputs
         if self._fold(node, inferred):
             return node.outputs
         if depth < MAX_NESTING and (body := self._expand(origin, node)):
-            self._expanded.add(node.index)
+            if self._inside is None:
+                self._expanded.add(node.index)
             return self._inline(body, node.inputs, node, (*path, FUNCTION_BODY))
-        self._nodes.append(node)
+        self._record(node, None if inferred else self._claims(node))
         if subgraphs(node):
             self._paths[node] = path
-        if not inferred:
-            for value, claim in zip(node.outputs, self._claims(node), strict=True):
-                if value is not None:
-                    self._bind(value, claim, node)
         return node.outputs
+
+    def _record(self, node: Node, claims: Sequence[schemas.Claim] | None) -> None:
+        """Add a node to the trace, or to the body at hand. One without known shapes comes with `claims`."""
+        if self._inside is not None:
+            if claims is not None or not self._inside.target.takes(node):
+                raise Undecided
+            self._inside.bodies[-1].append(node)
+            return
+        self._nodes.append(node)
+        for value, claim in zip(node.outputs, claims or (), strict=False):
+            if value is not None:
+                self._bind(value, claim, node)
+
+    def _region(self, origin: Node, node: Node, path: Path, target: RegionTarget) -> Draft | None:
+        """Record a region in the node's place. An attempt that fails leaves nothing behind, not even an error."""
+        outer = dict(zip(origin.captures, node.captures, strict=True))
+        is_outermost = self._inside is None
+        inside = self._inside = self._inside or _Inside(self, path, target)
+        assumed, node_count, value_count = self._context.snapshot(), len(self._nodes), len(self._origins)
+        try:
+            draft = Draft(inside, self._context, node, outer, target)
+            draft.complete(FORMS[node.op_type](draft))
+            if not target.takes(draft.node):
+                raise Undecided
+        except (Undecided, ShapeError, ClikaError, dims.TooComplex):
+            if not is_outermost:
+                raise
+            for reader in self._nodes[node_count:]:
+                self._stages.pop(reader)[0].value.content = None
+            del self._nodes[node_count:]
+            while len(self._origins) > value_count:
+                self._origins.popitem()
+            self._context.restore(assumed)
+            return None
+        finally:
+            self._inside = None if is_outermost else inside
+        if draft.node.outputs:
+            self._record(draft.node, None)
+        for follower, claim in draft.epilogue:
+            self._record(follower, [claim])
+        return draft
 
     def _claims(self, node: Node) -> list[schemas.Claim]:
         """An If is expected to give the type and rank that its branches declare, which only a run can confirm."""
@@ -186,10 +237,9 @@ class Tracer:
             return False
         facts: list[Fact | None] = []
         for value in node.inputs:
-            if value is not None and (value.dtype is None or value.shape is None):
-                self._context.wants_hints |= self._origins.get(value) not in self._hints
+            facts.append(None if value is None else self._fact(value))
+            if value is not None and facts[-1] is None:
                 return False
-            facts.append(value and Fact(value.dtype, value.shape, value))  # type: ignore[arg-type]
         if (inferred := shape_rules.infer(node, self._context, facts)) is None:
             return False
         if any(value is not None for value in node.outputs[len(inferred.outputs) :]):
@@ -203,6 +253,12 @@ class Tracer:
             if value is not None:
                 value.dtype, value.shape = dtype, tuple(map(self._context.resolve, shape))
         return True
+
+    def _fact(self, value: Value) -> Fact | None:
+        if value.dtype is None or value.shape is None:
+            self._context.wants_hints |= self._origins.get(value) not in self._hints
+            return None
+        return Fact(value.dtype, value.shape, value)
 
     def _fold(self, node: Node, inferred: bool) -> bool:
         """Give the outputs their constant or symbolic elements, if those are known before a run."""
@@ -254,6 +310,12 @@ class Tracer:
         probes.append(Probe(value, origin, tuple(symbol.text for symbol in symbols)))
 
     def _read(self, value: Value) -> None:
+        """Make symbols of the value's elements. For a body that happens ahead of its region."""
+        if self._inside is not None and (outer := self._inside.outer_form(value)) is not value:
+            if outer.content is None:
+                self._read(outer)
+            value.content = outer.content
+            return
         c, origin = self._context, self._origins[value]
         assert value.shape is not None
         shape = [c.fix(dim) for dim in value.shape]
@@ -268,12 +330,45 @@ class Tracer:
         value.content = contents.as_content(symbols, shape)
 
 
+class _Inside:
+    """The tracer's state within the region at `path` and those nested in it: the `BodyTracer` of their drafts."""
+
+    def __init__(self, tracer: Tracer, path: Path, target: RegionTarget) -> None:
+        self._tracer, self._path, self.target = tracer, path, target
+        #: The nodes of each body that is being walked, the innermost last.
+        self.bodies: list[list[Node]] = []
+        self._stands_for: dict[Value, Value] = {}
+
+    def new_value(self, name: str, dtype: np.dtype | None, shape: Shape | None) -> Value:
+        value = Value(name, dtype, shape)
+        self._tracer._origins[value] = (*self._path, REGION, len(self._tracer._origins))
+        return value
+
+    def stand_in(self, outer: Value) -> Value:
+        x = self.known(outer)
+        inner = self.new_value(outer.name, x.dtype, x.shape)
+        inner.content, self._stands_for[inner] = outer.content, self._stands_for.get(outer, outer)
+        return inner
+
+    def known(self, value: Value | None) -> Fact:
+        if value is None or (fact := self._tracer._fact(value)) is None:
+            raise Undecided
+        return fact
+
+    def walk_body(self, body: FlatGraph, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]]:
+        self.bodies.append([])
+        values = self._tracer._walk(body, inputs, None, (*self._path, REGION))
+        return self.bodies.pop(), [values.get(output, output) for output in body.outputs]
+
+    def outer_form(self, value: Value) -> Value:
+        """The value as it exists ahead of the region, or `Undecided`."""
+        outer = self._stands_for.get(value, value)
+        if self._tracer._origins[outer][: len(self._path) + 1] == (*self._path, REGION):
+            raise Undecided
+        return outer
+
+
 def _claim_of(spec: TensorSpec | None) -> schemas.Claim:
     if spec is None:
         return None, None
     return spec.dtype, None if spec.dims is None else tuple(None if size < 0 else size for size in spec.dims)
-
-
-def sizes_in(value: Value) -> list[Dim]:
-    """The dimensions that describe a value."""
-    return [*(value.shape or ()), *(() if value.content is None else value.content.flat)]

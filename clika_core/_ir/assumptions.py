@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim, Sym
@@ -19,6 +20,12 @@ class Undecided(Exception):
 
     It is no error: a kernel computes the node, and the nodes after it are planned from what that kernel returns.
     """
+
+
+class Snapshot(NamedTuple):
+    guards: dict[Guard, None]
+    replacements: dict[str, Dim]
+    stages: dict[str, int]
 
 
 class Assumptions:
@@ -39,8 +46,20 @@ class Assumptions:
         #: For each symbol, the point in a run at which it gets its value; 0 is the start.
         self.stages: dict[str, int] = {}
         self.wants_hints = False
+        #: The last thing that was asked for and that the run at hand denied, as the guard that holds instead.
+        self.refutation: tuple[Dim, str] | None = None
         self._hints: dict[str, Dim] = {}
         self._resolved: dict[Dim, Dim] = {}
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(dict(self.guards), dict(self.replacements), dict(self.stages))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Take back all that was assumed since. The refutation stays, so that other sizes get another attempt."""
+        self.guards, self.replacements, self.stages = snapshot
+        self._resolved.clear()
+        if self.refutation is not None and dims.symbols_of(self.refutation[0]) <= self.stages.keys():
+            self._guard(*self.refutation)
 
     def symbol(self, key: Hashable, stage: int, hint: int | None, *, signed: bool = False) -> Sym:
         name = self._names.setdefault(key, f"{'e' if signed else 's'}{len(self._names)}")
@@ -89,6 +108,8 @@ class Assumptions:
         hint = self.hint(gap)
         holds = usually if hint is None else hint >= 0
         self._guard(gap if holds else -gap - 1, ">=")
+        if hint is not None and not holds:
+            self.refutation = -gap - 1, ">="
         return holds
 
     def equal(self, a: Dim, b: Dim, *, usually: bool = True) -> bool:
@@ -105,6 +126,8 @@ class Assumptions:
         self._guard(a - b, "==" if holds else "!=")
         if holds:
             self._unify(a, b)
+        elif hint is not None:
+            self.refutation = a - b, "!="
         return holds
 
     def try_at_most(self, a: Dim, b: Dim) -> bool:
@@ -112,7 +135,10 @@ class Assumptions:
         if self.sound:
             return dims.at_most(a, b)
         hint = self.hint(b - a)
-        return (hint is None or hint >= 0) and self.at_most(a, b)
+        if hint is not None and hint < 0:
+            self.refutation = a - b - 1, ">="
+            return False
+        return self.at_most(a, b)
 
     def try_equal(self, a: Dim, b: Dim) -> bool:
         """Assume a == b unless the run at hand says otherwise; False promises nothing."""

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from clika_core._ir.dims import Shape
+from clika_core._ir.dims import Dim, Shape
 from clika_core._types import Array
 
 
@@ -67,3 +67,8 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.operator} node {self.name!r}"
+
+
+def sizes_in(value: Value) -> list[Dim]:
+    """The dimensions that describe a value."""
+    return [*(value.shape or ()), *(() if value.content is None else value.content.flat)]

@@ -112,3 +112,5 @@ class PartitionCompiler:
     load: Callable[[ProgramImage, LoadContext], Program] | None = None
     #: Whether it takes a large float16 or bfloat16 constant for any float32 input of a node, as a `Lowerer` does.
     half_weights: bool = False
+    #: Whether it is offered If, Loop and Scan nodes, when it takes all of their bodies. See docs/loop-ir.md.
+    regions: bool = False

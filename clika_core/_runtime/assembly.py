@@ -13,11 +13,11 @@ from clika_core._compiler import ordering
 from clika_core._compiler.assignment import Assigner, Assignment
 from clika_core._compiler.evaluate import failure_of
 from clika_core._compiler.half.placement import read_weights_as_stored
-from clika_core._compiler.tracing import READ, Trace, sizes_in
+from clika_core._compiler.tracing import READ, Trace
 from clika_core._ir import dims
 from clika_core._ir.assumptions import Guard
 from clika_core._ir.graph import FlatGraph, subgraphs
-from clika_core._ir.nodes import Node, Value
+from clika_core._ir.nodes import Node, Value, sizes_in
 from clika_core._limits import MAX_TENSOR_BYTES
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import LoadContext, Partition, PartitionCompiler, ProgramImage

@@ -16,6 +16,7 @@ from numpy import ndarray
 
 from clika_core import _forking
 from clika_core._compiler.assignment import Assigner
+from clika_core._compiler.empty_rows import describe_rows
 from clika_core._compiler.flat import Scope
 from clika_core._compiler.half.placement import in_float32
 from clika_core._errors import invalid
@@ -158,6 +159,7 @@ class Engine:
             values = (scope.values.get(value) for node in self._model.graph for value in node.outputs)
             graph.outputs += [value for value in values if value is not None and value.constant is None]
         graph = in_float32(graph, self._workshop.assigner)
+        describe_rows(graph, graph.input_specs, self._workshop.assigner.takes_row_shapes)
         return Session(graph, [self.interface.declared[value.name] for value in graph.inputs], self._workshop)
 
     def placement_report(self) -> PlacementReport:

@@ -186,7 +186,9 @@ class Session:
             return self._workshop.assigner.expansion(origin, node, to_stay_on_device=node.index not in whole)
 
         while True:
-            trace = Tracer(context or Context(), hints, expand, types_only=general).trace(self.graph, self._specs)
+            regions = self._workshop.assigner.regions
+            tracer = Tracer(context or Context(), hints, expand, types_only=general, regions=regions)
+            trace = tracer.trace(self.graph, self._specs)
             assembly = Assembly(trace, self._workshop, self._body_binder)
             stranded = {node.index for node in (*assembly.fallbacks, *dict(assembly.problems))} & trace.expanded
             if stranded <= whole:

@@ -54,8 +54,9 @@ def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler]:
             priority,
             load,
             half_weights=True,
+            regions=regions,
         )
-        for module, priority in (("jit.compiler", 10), ("jit.trees", 9))
+        for module, priority, regions in (("jit.compiler", 10, True), ("jit.trees", 9, False))
     ]
 
 

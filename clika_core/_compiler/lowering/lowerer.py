@@ -13,14 +13,16 @@ import numpy as np
 from clika_core._compiler.lowering import fusion
 from clika_core._compiler.lowering.custom import checked_call
 from clika_core._compiler.lowering.inlining import Inlining, axis_of, shape_of
+from clika_core._compiler.lowering.regions import RegionLowering, new_view
 from clika_core._frontend.files.weights import check_unchanged
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim, Shape
 from clika_core._ir.loops.builder import Builder
-from clika_core._ir.loops.kernels import LoopKernel
+from clika_core._ir.loops.kernels import Loop, LoopKernel, Store
 from clika_core._ir.loops.tensor import Tensor, equal, is_half, where
 from clika_core._ir.loops.views import Buffer, View
 from clika_core._ir.nodes import Node, Value
+from clika_core._ir.regions import Body, region_of
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import Partition
 from clika_core._types import Array
@@ -57,45 +59,71 @@ class Lowerer:
 
     def declines(self, node: Node) -> str | None:
         """The reason why the node cannot be lowered, or None if it can."""
+        if region_of(node):  # Each node of its bodies has been asked about.
+            return self._lacking_type(node)
         entry = self._lowering_of(node)
         if entry is None or node.resolved is None:
             return "no generated kernel"
         if not entry.factory and len(node.inputs) > _most_inputs(entry.function):
             return "it has too many inputs"
+        return self._lacking_type(node) or entry.refusal(attrs.evolve(node, attributes=node.resolved))
+
+    def _lacking_type(self, node: Node) -> str | None:
         for value in (*node.inputs, *node.outputs):
             if value is not None and value.dtype not in self._dtypes:
                 return f"no generated kernel for {value.dtype}"
-        return entry.refusal(attrs.evolve(node, attributes=node.resolved))
+        return None
 
     def lower(self, partition: Partition, matrix_type: np.dtype | None = None) -> Lowered:
         """The kernels of a partition, none of whose nodes is declined.
 
         With a `matrix_type`, float32 activations are cast to that type before they meet constant weights.
         """
-        table = {node.operator: entry for node in partition.nodes if (entry := self._lowering_of(node))}
-        return _Lowering(partition, table, Builder(matrix_type)).run()
+        b = Builder(matrix_type)
+        inputs, outputs = ({x: new_view(x) for x in values} for values in (partition.inputs, partition.outputs))
+        given = {value: b.read(view, shape_of(value)) for value, view in inputs.items()}
+        kernels = _Lowering(partition, self._lowering_of, b, given, list(outputs.items())).run()
+        return Lowered(kernels, [view.buffer for view in inputs.values()], [view.buffer for view in outputs.values()])
 
 
 class _Lowering:
-    def __init__(self, partition: Partition, table: Mapping[str, Kernel], builder: Builder) -> None:
-        self._partition, self._table = partition, table
-        self._builder = builder
-        self._inlining = Inlining(partition, lambda node: table[node.operator].family)
-        self._tensors: dict[Value, Tensor] = {}
-        self._outputs = builder.outputs = {value: _new_view(value) for value in partition.outputs}
+    """Of a partition or a region's body, from the `given` tensors. Each of `targets` is a value and where it goes."""
+
+    def __init__(
+        self,
+        partition: Partition,
+        lowering_of: Callable[[Node], Kernel | None],
+        builder: Builder,
+        given: Mapping[Value, Tensor],
+        targets: Sequence[tuple[Value, View]],
+    ) -> None:
+        made = {value for node in partition.nodes for value in node.outputs}
+        self._outputs = builder.outputs = {value: view for value, view in targets if value in made}
+        self._partition, self._lowering_of, self._builder, self._targets = partition, lowering_of, builder, targets
+        self._inlining = Inlining(attrs.evolve(partition, outputs=list(self._outputs)), self._family)
+        self._tensors = dict(given)
         self._joined: dict[Node, View] = {}
 
-    def run(self) -> Lowered:
-        inputs = [_new_view(value) for value in self._partition.inputs]
-        for value, view in zip(self._partition.inputs, inputs, strict=True):
-            self._tensors[value] = self._builder.read(view, shape_of(value))
+    def run(self) -> list[LoopKernel]:
         for node in self._partition.nodes:
             self._builder.node = node
             for result, x in zip(node.outputs, self._lower(node), strict=False):
                 if result is not None:
                     self._tensors[result] = self._settle(result, self._owing(x.cast(result.dtype), node, result))
-        outputs = [view.buffer for view in self._outputs.values()]
-        return Lowered(fusion.fuse(self._builder.kernels, set(outputs)), [view.buffer for view in inputs], outputs)
+        for value, view in self._targets:
+            if self._outputs.get(value) != view:  # A body may give an input, a constant, or one value twice.
+                self._builder.kernels.append(Loop(shape=view.shape, stores=(Store(view, self._tensor(value).expr),)))
+        return fusion.fuse(self._builder.kernels, {view.buffer for _, view in self._targets})
+
+    def _family(self, node: Node) -> str:
+        entry = self._lowering_of(node)
+        return "kernel" if entry is None else entry.family
+
+    def _lower_body(
+        self, body: Body, b: Builder, given: Mapping[Value, Tensor], targets: Sequence[tuple[Value, View]]
+    ) -> list[LoopKernel]:
+        partition = attrs.evolve(self._partition, nodes=body.nodes, inputs=list(given), outputs=body.outputs)
+        return _Lowering(partition, self._lowering_of, b, given, targets).run()
 
     def _owing(self, x: Tensor, node: Node, value: Value) -> Tensor:
         """The result, marked as waiting for the node's work unless a kernel has already done it all."""
@@ -104,7 +132,11 @@ class _Lowering:
         return x if is_done else attrs.evolve(x, nodes=(*x.nodes, node))
 
     def _lower(self, node: Node) -> Sequence[Tensor]:
-        b, entry = self._builder, self._table[node.operator]
+        b, entry = self._builder, self._lowering_of(node)
+        if region := region_of(node):  # Its last input only lists sizes.
+            operands = [self._tensor(value) for value in node.inputs[:-1] if value is not None]
+            return RegionLowering(b, operands, self._lower_body).lower(region)
+        assert entry is not None
         if all(value is None or 0 in shape_of(value) for value in node.outputs):
             return [b.number(0) for _ in node.outputs]
         inputs = [None if value is None else self._tensor(value) for value in node.inputs]
@@ -191,8 +223,3 @@ def _most_inputs(lowering: Callable[..., object]) -> float:
     """No schema holds a node of another domain to its number of inputs."""
     signature = inspect.getfullargspec(lowering)
     return math.inf if signature.varargs else len(signature.args) - 1
-
-
-def _new_view(value: Value) -> View:
-    assert value.dtype is not None
-    return View.new(value.dtype, shape_of(value))

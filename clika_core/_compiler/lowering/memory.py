@@ -28,12 +28,14 @@ class MemoryPlan:
         return offsets
 
 
-def plan_memory(steps: Sequence[Sequence[Buffer]]) -> MemoryPlan:
+def plan_memory(steps: Sequence[Sequence[Buffer]], loops: Iterable[range] = ()) -> MemoryPlan:
     """Give each temporary buffer a slot in one arena. Buffers share a slot only if their lifetimes do not meet.
 
     `steps` lists, in execution order, the temporary buffers that each step reads or writes. The plan holds for all
-    sizes.
+    sizes. Each of `loops` has the positions of steps that repeat: a buffer that is used both inside and outside one
+    lives throughout it.
     """
+    steps = _spanning(steps, loops)
     last_use = {buffer: step for step, buffers in enumerate(steps) for buffer in buffers}
     slots: dict[Buffer, int] = {}
     demands: list[dict[Dim, None]] = []
@@ -54,6 +56,16 @@ def plan_memory(steps: Sequence[Sequence[Buffer]]) -> MemoryPlan:
             demands[slot][size] = None
         free += [slots[buffer] for buffer in dict.fromkeys(buffers) if last_use[buffer] == step]
     return MemoryPlan(slots, [_largest_only(list(sizes)) for sizes in demands])
+
+
+def _spanning(steps: Sequence[Sequence[Buffer]], loops: Iterable[range]) -> Sequence[Sequence[Buffer]]:
+    spanning = list(steps)
+    for loop in loops:
+        outside = {buffer for buffers in (*steps[: loop.start], *steps[loop.stop :]) for buffer in buffers}
+        lasting = [buffer for step in loop for buffer in steps[step] if buffer in outside]
+        for end in (loop[0], loop[-1]):
+            spanning[end] = list(dict.fromkeys((*spanning[end], *lasting)))
+    return spanning
 
 
 def _largest_only(sizes: list[Dim]) -> list[Dim]:

@@ -124,5 +124,7 @@ def compiling_for(target, adapt=fence, load=loader.load):
         adapt(program, partition)
         return program
 
-    with registered(Plugin("cpu", compilers=[PartitionCompiler("jit", compiler.declines, compile_partition, 20)])):
+    with registered(
+        Plugin("cpu", compilers=[PartitionCompiler("jit", compiler.declines, compile_partition, 20, regions=True)])
+    ):
         yield

@@ -12,6 +12,7 @@ import numpy as np
 from clika_core.backend import Array, Partition
 from clika_core.loops import (
     Attention,
+    Branch,
     Convolution,
     Dim,
     Expr,
@@ -19,6 +20,7 @@ from clika_core.loops import (
     LoopKernel,
     MatMul,
     Pool,
+    Repeat,
     Store,
     Strides,
     View,
@@ -35,6 +37,7 @@ from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
 from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
+from clika_cpu.jit.regions import branch_entries, repeat_entries
 from clika_cpu.jit.steps.attention import AttentionStep
 from clika_cpu.jit.steps.block_quantized import BlockQuantizedMatMul
 from clika_cpu.jit.steps.forest import forest_step
@@ -62,11 +65,25 @@ STEP_FUNCTIONS = ("floor", "ceil", "round", "cast", "rem", "lt", "le", "eq")
 class Selector:
     def __init__(self, partition: Partition, kernels: Sequence[LoopKernel], target: Target) -> None:
         self.entries: list[Entry] = []
+        self._partition, self._first_mergeable = partition, 0
         self._target, self._weights, self._threads = target, partition.weights, partition.options.threads or 1
         self._operands = Operands()
         tables = TiedTables(kernels, self._matmul, target.lanes)
         for kernel in kernels:
-            self._add(tables.untied(kernel) if isinstance(kernel, Loop) else kernel)
+            if isinstance(kernel, Branch | Repeat):
+                self._add_region(kernel)
+            else:
+                self._add(tables.untied(kernel) if isinstance(kernel, Loop) else kernel)
+
+    def _add_region(self, kernel: Branch | Repeat) -> None:
+        def select(kernels: Sequence[LoopKernel]) -> list[Entry]:
+            return Selector(self._partition, kernels, self._target).entries
+
+        if isinstance(kernel, Branch):
+            self.entries += branch_entries(kernel, select)
+        else:
+            self.entries += repeat_entries(kernel, select)
+        self._first_mergeable = len(self.entries)  # The last step of a branch may not run.
 
     def _add(self, kernel: LoopKernel) -> None:
         choices: dict[type, Callable[[Any], Step]] = {
@@ -85,7 +102,7 @@ class Selector:
         self.entries += [
             Entry([loop_step(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
         ]
-        if self.entries and (both := merged(self.entries[-1], entry)):
+        if len(self.entries) > self._first_mergeable and (both := merged(self.entries[-1], entry)):
             self.entries[-1] = both
         else:
             self.entries.append(entry)

@@ -1,5 +1,6 @@
 """Sequences, which are lists, and optionals, which are a value or None."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,19 @@ def sequence_insert(sequence: list[Array], tensor: Array, position: Array | None
     _of_one_type([*sequence[:1], tensor])
     index = _position(position, sequence, len(sequence))
     return [*sequence[:index], tensor, *sequence[index:]]
+
+
+@kernel("SequenceExtend", domain="clika")
+def sequence_extend(sequence: list[Array], *stacks: Array) -> list[Array]:
+    """The core's own operator for what a compiled loop appends: on each trip, a row of each of the stacks."""
+    rows = [row for trip in zip(*map(_rows, stacks), strict=True) for row in trip]
+    _of_one_type([*sequence[:1], *rows[: len(stacks)]])
+    return [*sequence, *rows]
+
+
+def _rows(x: Array) -> Iterable[Array]:
+    """Iterating over a vector would give scalars."""
+    return x if x.ndim > 1 else (x[i, ...] for i in range(len(x)))
 
 
 @kernel("SequenceErase")

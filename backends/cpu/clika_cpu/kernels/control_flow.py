@@ -12,12 +12,15 @@ from clika_cpu.kernels.arguments import checked_axis, integer, require_shape, si
 from clika_cpu.kernels.refusals import require_within
 from clika_cpu.kernels.registry import kernel
 
+#: The type and shape of a scan output's rows. The compiler's descriptions have symbolic sizes.
+RowForm = tuple[np.dtype, tuple[Any, ...]]
+
 
 class Subgraph(Protocol):
     """A graph attribute, with the values that it reads from outer scopes already bound."""
 
-    input_specs: list[TensorSpec]
-    output_specs: list[TensorSpec]
+    input_specs: Sequence[TensorSpec]
+    output_specs: Sequence[TensorSpec]
 
     def __call__(self, *inputs: Any) -> list[Any]: ...
 
@@ -28,20 +31,35 @@ def if_(cond: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[A
 
 
 @kernel("Loop")
-def loop(trip_count: Array | None = None, cond: Array | None = None, *carried: Any, body: Subgraph) -> tuple[Any, ...]:
-    count = len(carried)
+def loop(
+    trip_count: Array | None = None,
+    cond: Array | None = None,
+    *inputs: Any,
+    body: Subgraph,
+    row_shapes: tuple[RowForm | None, ...] = (),
+    row_symbols: tuple[tuple[str, ...], ...] = (),
+) -> tuple[Any, ...]:
+    count = len(inputs) - len(row_symbols)
+    carried = inputs[:count]
     _check_outputs(body, 1 + count)
+    if len(body.input_specs) != 2 + count:
+        raise invalid(f"its subgraph takes {len(body.input_specs)} inputs, but gets {2 + count}")
     # The body's condition counts even where the node has none: exporters write `for` with `break` that way.
     going = np.array(True) if cond is None else cond
+    # The body may declare its counter and its condition as vectors.
+    counter_dims, condition_dims = (spec.dims for spec in body.input_specs[:2])
+    counter_rank = len(counter_dims or ())
+    holds = np.array(True, ndmin=going.ndim if condition_dims is None else len(condition_dims))
     steps: list[list[Array]] = []
     for iteration in itertools.count() if trip_count is None else range(integer("the trip count", trip_count)):
         if not single("the loop's condition", going):
             break
-        going, *results = body(np.array(iteration, np.int64), going, *carried)
+        going, *results = body(np.array(iteration, np.int64, ndmin=counter_rank), holds, *carried)
         carried = tuple(results[:count])
         if len(results) > count:
             steps.append(results[count:])
-    return (*carried, *_stacked(steps, body.output_specs[1 + count :]))
+    specs = body.output_specs[1 + count :]
+    return (*carried, *_stacked(steps, specs if steps else _row_specs(specs, row_shapes, row_symbols, inputs[count:])))
 
 
 @kernel("Scan")
@@ -55,18 +73,24 @@ def scan(
     scan_output_directions: tuple[int, ...] = (),
     batched: int = 0,
     directions: tuple[int, ...] = (),
+    row_shapes: tuple[RowForm | None, ...] = (),
+    row_symbols: tuple[tuple[str, ...], ...] = (),
 ) -> tuple[Array, ...]:
+    inputs, sizes = inputs[: len(inputs) - len(row_symbols)], inputs[len(inputs) - len(row_symbols) :]
     if not 1 <= num_scan_inputs <= len(inputs) - batched:
         raise invalid(f"num_scan_inputs must be in [1, {len(inputs) - batched}], found {num_scan_inputs}")
     states, scanned = inputs[batched:-num_scan_inputs], inputs[-num_scan_inputs:]
     _check_outputs(body, len(states))
     strides = _strides(scan_input_directions or directions, num_scan_inputs, "scan_input_directions")
+    specs = body.output_specs[len(states) :]
+    if batched or any(x.size == 0 for x in scanned):
+        specs = _row_specs(specs, row_shapes, row_symbols, sizes)
     if batched:
-        return _scan_batch(body, inputs[0], states, scanned, strides)
+        return _scan_batch(body, inputs[0], states, scanned, strides, specs)
 
     axes = _one_each(scan_input_axes, num_scan_inputs, "scan_input_axes")
     sequences = [np.moveaxis(x, checked_axis(axis, x.ndim), 0) for x, axis in zip(scanned, axes, strict=True)]
-    states, stacks = _scan(body, states, sequences, strides)
+    states, stacks = _scan(body, states, sequences, strides, specs)
     axes = _one_each(scan_output_axes, len(stacks), "scan_output_axes")
     strides = _strides(scan_output_directions, len(stacks), "scan_output_directions")
     layouts = zip(stacks, axes, strides, strict=True)
@@ -74,7 +98,7 @@ def scan(
 
 
 def _scan(
-    body: Subgraph, states: tuple[Array, ...], sequences: list[Array], strides: list[int]
+    body: Subgraph, states: tuple[Array, ...], sequences: list[Array], strides: list[int], specs: Sequence[TensorSpec]
 ) -> tuple[tuple[Array, ...], list[Array]]:
     """The final states and the stacked outputs of a scan along the first axis."""
     length, count = _common_length(sequences, "the scanned inputs"), len(states)
@@ -84,11 +108,16 @@ def _scan(
         results = body(*states, *(x[position, ...] for x in sequences))
         states = tuple(results[:count])
         steps.append(results[count:])
-    return states, _stacked(steps, body.output_specs[count:])
+    return states, _stacked(steps, specs)
 
 
 def _scan_batch(
-    body: Subgraph, lengths: Array | None, states: tuple[Array, ...], scanned: tuple[Array, ...], strides: list[int]
+    body: Subgraph,
+    lengths: Array | None,
+    states: tuple[Array, ...],
+    scanned: tuple[Array, ...],
+    strides: list[int],
+    specs: Sequence[TensorSpec],
 ) -> tuple[Array, ...]:
     """Opset 8 scans each entry of a batch by itself, and pads the outputs of short entries with zeros."""
     batch, longest = _common_length([*states, *scanned], "the batched inputs"), scanned[0].shape[1]
@@ -96,11 +125,11 @@ def _scan_batch(
     require_shape("sequence_lens", lengths, [batch])
     require_within("sequence_lens", lengths, longest)
     entries = [
-        _scan(body, tuple(state[entry, ...] for state in states), [x[entry, :length] for x in scanned], strides)
+        _scan(body, tuple(state[entry, ...] for state in states), [x[entry, :length] for x in scanned], strides, specs)
         for entry, length in enumerate(lengths)
     ]
     # Only an entry that took a step shows what shapes the outputs have.
-    examples = entries[lengths.argmax()][1] if batch else _stacked([], body.output_specs[len(states) :])
+    examples = entries[lengths.argmax()][1] if batch else _stacked([], specs)
     outputs = [np.zeros((batch, longest, *example.shape[1:]), example.dtype) for example in examples]
     for entry in np.flatnonzero(lengths):
         for output, stack in zip(outputs, entries[entry][1], strict=True):
@@ -116,8 +145,26 @@ def sequence_map(*inputs: list[Array] | Array, body: Subgraph) -> tuple[list[Arr
     return tuple([step[index] for step in steps] for index in range(len(body.output_specs)))
 
 
-def _stacked(steps: Sequence[Sequence[Array]], specs: list[TensorSpec]) -> list[Array]:
-    """Each of the steps' outputs along a new first axis. With no steps, declared shapes are all there is to go by."""
+def _row_specs(
+    declared: Sequence[TensorSpec],
+    forms: Sequence[RowForm | None],
+    symbols: Sequence[Sequence[str]],
+    vectors: Sequence[Array],
+) -> list[TensorSpec]:
+    """The rows as the compiler describes them, or else as declared. The `vectors` hold the values of the `symbols`."""
+    from clika_core.ops import dims  # Few runs come here, and a start need not wait for it.
+
+    values = {name: 0 for names in symbols for name in names}
+    for names, vector in zip(symbols, vectors, strict=True):
+        values.update(zip(names, map(int, vector.flat), strict=False))
+    return [
+        spec if form is None else TensorSpec(spec.name, form[0], dims.evaluator(form[1])(values))
+        for spec, form in itertools.zip_longest(declared, forms)
+    ]
+
+
+def _stacked(steps: Sequence[Sequence[Array]], specs: Sequence[TensorSpec]) -> list[Array]:
+    """Each of the steps' outputs along a new first axis. With no steps, the `specs` give the types and shapes."""
     if not steps:
         return [np.empty((0, *(max(0, dim) for dim in spec.dims or ())), spec.dtype or np.float32) for spec in specs]
     columns = list(zip(*steps, strict=True))

@@ -14,12 +14,14 @@ MAX_ARGUMENTS = 2048
 
 
 class Outcome:
-    """How a walk ends."""
+    """What a step reports, and how a walk ends."""
 
     FINISHED: Final = 0
     PAUSED: Final = 1
     NOT_CONTIGUOUS: Final = 2
     BAD_INDEX: Final = 3
+    RESIZE: Final = 4  # a loop's outputs need another number of rows before the walk goes on
+    JUMP: Final = 5  # never ends a walk
 
 
 class Table:
@@ -43,7 +45,8 @@ class Call:
     STEP: Final = 0  # which of the program's steps it is, for profiles and errors
     KERNEL: Final = 1
     ARGUMENT_COUNT: Final = 2
-    WORDS: Final = 3
+    JUMP: Final = 3  # the entry to go on at, if the kernel reports a jump
+    WORDS: Final = 4
 
 
 class ArgumentField:
@@ -88,13 +91,23 @@ class Operation:
 class Header:
     """The first words of an arena. The calling thread's scratch memory follows, and then the slots."""
 
-    REPORT: Final = 0  # a step's outcome; for a bad index, its value and the size of its axis follow
+    REPORT: Final = 0  # a step's outcome; for a bad index, its value and the size of its axis follow, or the rows
     STEP: Final = 3  # the step that ran last
     RESUME: Final = 4  # the entry at which a paused walk goes on
     WORDS: Final = 8
 
 
 RESERVED_BYTES = 8 * Header.WORDS + SCRATCH_BYTES
+
+
+class Log:
+    """What a walk writes for a profile: the number of records, then the records of the steps that ran."""
+
+    COUNT: Final = 0
+    FIRST_RECORD: Final = 1
+    RECORD_WORDS: Final = 3  # the step, its start and its end
+    #: With this many records the walk pauses at its next jump. Until then, each step may add one more.
+    FULL: Final = 4096
 
 
 class Board:

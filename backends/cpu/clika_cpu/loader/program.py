@@ -13,8 +13,9 @@ import numpy as np
 
 from clika_core.backend import Array, LoadContext, Node, ProgramImage, StepTime, invalid
 from clika_cpu.loader import interpreter
-from clika_cpu.loader.layout import RESERVED_BYTES, Header, Outcome, Table
+from clika_cpu.loader.layout import RESERVED_BYTES, Header, Log, Outcome, Table
 from clika_cpu.loader.memory import REUSED_BYTES, Memory
+from clika_cpu.loader.regions import resize_stacks, with_whole_regions
 from clika_cpu.loader.sizes import SizeProgram
 from clika_cpu.loader.system import MappedCode
 from clika_cpu.loader.workers import MAX_THREADS, WORKERS, Walk, scheduler_of, usable_threads, walk_aside
@@ -58,6 +59,7 @@ class NativeProgram:
     def __init__(self, image: ProgramImage, context: LoadContext) -> None:
         self._contents = contents = image.contents
         self._steps = image.steps
+        self._regions, self._stacks = dict(contents["regions"]), dict(contents["stacks"])
         self._memory: Memory = context.shared.setdefault("cpu.memory", Memory())
         self._threads = usable_threads(context.threads)
         self._scheduler, self._code = scheduler_of(contents["scheduler"]), MappedCode(contents["code"])
@@ -107,9 +109,9 @@ class NativeProgram:
             WORKERS.grow(self._threads, self._scheduler)
         arrays = (arena, *inputs, *outputs)
         if times is not None:
-            self._measure(call, arrays, times)
+            self._measure(call, arrays, outputs, times)
         elif outcome := call.walk(call.address, arrays, Table.FIRST_ENTRY, 0):
-            self._carry_on(outcome, call, arrays, 0)
+            self._carry_on(outcome, call, arrays, outputs, call.walk)
         memory.arenas.append(arena)
         if needed > memory.peak:
             memory.raise_peak(needed)
@@ -140,27 +142,51 @@ class NativeProgram:
         self._calls[id(sizes)] = call  # The call holds `sizes`, so its id stays its own.
         return call
 
-    def _carry_on(self, outcome: int, call: SizedCall, arrays: tuple[Array, ...], clock: int) -> None:
+    def _carry_on(
+        self, outcome: int, call: SizedCall, arrays: tuple[Array, ...], outputs: list[Array], walk: Walk
+    ) -> None:
+        """Finish a walk that has stopped early. `outputs` are the last of the arrays, and a loop may replace some."""
         header = arrays[0][: 8 * Header.WORDS].view(np.int64)
         if outcome == Outcome.NOT_CONTIGUOUS:
             arrays = tuple(np.asarray(x, order="C") for x in arrays)
-            outcome = call.walk(call.address, arrays, Table.FIRST_ENTRY, clock)
-        while outcome == Outcome.PAUSED:
-            outcome = call.walk(call.address, arrays, int(header[Header.RESUME]), clock)
+            outcome = walk(call.address, arrays, Table.FIRST_ENTRY, 0)
+        while outcome in (Outcome.PAUSED, Outcome.RESIZE):
+            if outcome == Outcome.RESIZE:
+                positions, rows = self._stacks[int(header[Header.STEP])], int(header[Header.REPORT + 1])
+                resize_stacks(outputs, positions, rows, call.arena_bytes - RESERVED_BYTES, self._contents["byte_limit"])
+                arrays = (*arrays[: -len(outputs)], *outputs)
+            outcome = walk(call.address, arrays, int(header[Header.RESUME]), 0)
         if outcome == Outcome.BAD_INDEX:
-            _, nodes = self._steps[self._contents["order"][header[Header.STEP]]]
+            step = int(header[Header.STEP])
+            nodes = self._step(step)[1]
             readers = [node for node in nodes if "Gather" in node.op_type or "Embed" in node.op_type] or nodes
+            around = "".join(
+                f"{self._step(first)[1][0]}: " for first, end in self._regions.items() if first < step < end
+            )
             index, size = header[Header.REPORT + 1 : Header.REPORT + 3]
-            raise invalid(f"{' or '.join(map(str, readers))}: index {index} is out of range for a size of {size}")
+            raise invalid(
+                f"{around}{' or '.join(map(str, readers))}: index {index} is out of range for a size of {size}"
+            )
 
-    def _measure(self, call: SizedCall, arrays: tuple[Array, ...], times: list[StepTime]) -> None:
-        order, costs = self._contents["order"], self._contents["costs"]
-        stamps = np.zeros((len(order), 2), np.int64)
+    def _measure(self, call: SizedCall, arrays: tuple[Array, ...], outputs: list[Array], times: list[StepTime]) -> None:
+        log = np.zeros(Log.FIRST_RECORD + (Log.FULL + len(self._steps)) * Log.RECORD_WORDS, np.int64)
+        records, kept = log[Log.FIRST_RECORD :].reshape(-1, Log.RECORD_WORDS), []
+
+        def logging_walk(values: int, arrays: tuple[Array, ...], first: int, _: int) -> int:
+            log[Log.COUNT] = 0
+            outcome = call.walk(values, arrays, first, log.ctypes.data)
+            kept.append(records[: log[Log.COUNT]].copy())
+            return outcome
+
         origin = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
-        clock = stamps.ctypes.data
-        self._carry_on(call.walk(call.address, arrays, Table.FIRST_ENTRY, clock), call, arrays, clock)
-        positions = np.frombuffer(costs, np.int64).reshape(-1, 2).tolist()
-        for step, (start, end), (flops, moved) in zip(order, (stamps / 1e9).tolist(), positions, strict=True):
-            name, nodes = self._steps[step]
-            cost = call.values[flops], call.values[moved]
-            times.append(StepTime(f"jit:{name}", nodes, origin + start, end - start, *cost))
+        self._carry_on(logging_walk(call.address, arrays, Table.FIRST_ENTRY, 0), call, arrays, outputs, logging_walk)
+        costs = np.frombuffer(self._contents["costs"], np.int64).reshape(-1, 2).tolist()
+        for step, start, end in with_whole_regions(np.concatenate(kept).tolist(), self._regions):
+            name, nodes = self._step(step)
+            if nodes:  # The others are part of their region's time.
+                flops, moved = map(call.values.__getitem__, costs[step])
+                times.append(StepTime(f"jit:{name}", nodes, origin + start / 1e9, (end - start) / 1e9, flops, moved))
+
+    def _step(self, number: int) -> tuple[str, Sequence[Node]]:
+        """Its name and nodes, by its number in the table."""
+        return self._steps[self._contents["order"][number]]

@@ -142,6 +142,12 @@ class Kernel(Function):
             if is_ragged:
                 yield full, self.first_lanes(stop - full, lanes)
 
+    def report(self, outcome: int, *details: Value) -> None:
+        """For a step without tasks, which no other thread can be in."""
+        status = self.pointer(self._arguments[0])
+        for position, word in enumerate((outcome, *details)):
+            status[position] = word
+
     def report_bad_index(self, index: Value, size: Value) -> None:
         status = self.pointer(self._arguments[0])
         with self.when(status.compare_exchange(0, Outcome.BAD_INDEX)):

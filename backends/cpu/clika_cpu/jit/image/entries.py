@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import attrs
 
 from clika_core.backend import Node
-from clika_core.loops import Dim
+from clika_core.loops import Buffer, Dim
 from clika_cpu.jit.codegen.kernel import Step
 
 
@@ -21,6 +21,12 @@ class Entry:
     bytes: Dim = 0
     #: Whether they have the same tasks, and each task does them in order. Otherwise they are independent.
     is_chain: bool = False
+    #: How many entries further the walk goes on if the step reports a jump. It is negative at the end of a loop.
+    jump: int | None = None
+    #: For the first entry of a region, how many the region has.
+    span: int = 0
+    #: The outputs that get another number of rows if the step asks for that.
+    resized: Sequence[Buffer] = ()
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ front, then takes from the back of the others' runs, so that a thread that is de
 
 import time
 
-from clika_cpu.jit.codegen.function import Function, module_text
+from clika_cpu.jit.codegen.function import Function, Variable, module_text
 from clika_cpu.jit.codegen.values import BOOL, I32, I64, Index, Pointer, Value
 from clika_cpu.jit.image.sizes import evaluate
 from clika_cpu.jit.target import Target
@@ -18,6 +18,7 @@ from clika_cpu.loader.layout import (
     Board,
     Call,
     Header,
+    Log,
     Outcome,
     Seat,
     Table,
@@ -27,6 +28,8 @@ from clika_cpu.loader.layout import (
 SPIN_NANOSECONDS = 1_000_000
 #: After this long the walk returns to Python, which may have a signal to handle.
 SLICE_NANOSECONDS = 50_000_000
+#: A loop of short steps looks at the clock after this many jumps.
+JUMPS_PER_LOOK = 32
 _C_CONTIGUOUS = 1
 
 
@@ -36,9 +39,9 @@ def source(target: Target) -> str:
 
 
 def _walk(target: Target) -> Function:
-    """walk(values, arrays, first entry, times) runs a table's entries, and gives an `Outcome`.
+    """walk(values, arrays, first entry, log) runs a table's entries, and gives an `Outcome`.
 
-    `arrays` is a tuple of numpy arrays. `times`, unless it is 0, gets each step's start and end.
+    `arrays` is a tuple of numpy arrays. `log`, unless it is 0, is the address of a `Log`.
     """
     f = Function("walk", 4, target)
     walk = _Walk(f)
@@ -49,6 +52,8 @@ def _walk(target: Target) -> Function:
         entry = walk.table + position.get()
         position.set(position.get() + Call.WORDS + entry[Call.ARGUMENT_COUNT] * ArgumentField.WORDS)
         tasks = walk.call(entry)
+        with f.when(walk.header[Header.REPORT].differs(0)):
+            walk.follow_report(entry, position)
         # A step that is not worth sharing is too short to be worth a look at the clock.
         with f.when(tasks > 0):
             walk.pause_if_late(position.get())
@@ -59,7 +64,7 @@ class _Walk:
     """Writes the parts of `walk`."""
 
     def __init__(self, f: Function) -> None:
-        self.f, self.values, self._times = f, f.pointer(f.parameters[0]), f.parameters[3]
+        self.f, self.values, self._log = f, f.pointer(f.parameters[0]), f.parameters[3]
         self.table = f.pointer(self.values[Values.TABLE])
         self._arrays = f.pointer(f.parameters[1] + self.table[Table.TUPLE_ITEMS])
         self._data_offset = self.table[Table.ARRAY_DATA]
@@ -67,6 +72,7 @@ class _Walk:
         self.header[Header.REPORT] = 0
         self._arguments, self._deadline = f.local(I64, MAX_ARGUMENTS), f.variable(0)
         self._arguments[0] = self.header.address
+        self._jumps = f.variable(0)
 
     def check_arrays(self) -> None:
         f = self.f
@@ -81,40 +87,58 @@ class _Walk:
         return base + self.values[fields[ArgumentField.VALUE]] + fields[ArgumentField.CONSTANT]
 
     def call(self, entry: Pointer) -> Value:
-        """Run a `Call`, and end the walk if its kernel reports something. Gives the kernel's count of tasks."""
+        """Run a `Call`. Gives the kernel's count of tasks."""
         f, header, arguments = self.f, self.header, self._arguments.address
         step, kernel, threads = entry[Call.STEP], entry[Call.KERNEL], self.table[Table.THREADS]
         for i in f.loop(0, entry[Call.ARGUMENT_COUNT]):
             self._arguments[i + 1] = self.argument(entry + (Call.WORDS + i * ArgumentField.WORDS))
         scratch = (header + Header.WORDS).address
         tasks = f.call_address(kernel, arguments, -1, scratch)
-        self._stamp(2 * step)
+        with f.when(self._log.differs(0)):
+            record = self._next_record()
+            record[0], record[1] = step, _clock(f)
         for shared in f.cases((tasks > 1) & (threads > 1)):
             if shared:
                 f.call("share", tasks, self.table[Table.BOARD], threads, kernel, arguments, tasks, scratch)
             else:
                 for task in f.loop(0, f.max(tasks, -tasks)):
                     f.call_address(kernel, arguments, task, scratch)
-        self._stamp(2 * step + 1)
+        with f.when(self._log.differs(0)):
+            self._next_record()[2] = _clock(f)
+            f.pointer(self._log)[Log.COUNT] = f.pointer(self._log)[Log.COUNT] + 1
         header[Header.STEP] = step
-        with f.when(header[Header.REPORT].differs(0)):
-            f.give(header[Header.REPORT])
         return tasks
+
+    def follow_report(self, entry: Pointer, position: Variable) -> None:
+        """Take the entry's jump, or else end the walk with what its kernel reported."""
+        f, header = self.f, self.header
+        with f.when(header[Header.REPORT].differs(Outcome.JUMP)):
+            self._leave(header[Header.REPORT], position.get())
+        header[Header.REPORT] = 0
+        position.set(entry[Call.JUMP])
+        with f.when(self._log.differs(0)), f.when(f.pointer(self._log)[Log.COUNT] >= Log.FULL):
+            self._leave(Outcome.PAUSED, position.get())
+        self._jumps.set(self._jumps.get() + 1)
+        with f.when((self._jumps.get() % JUMPS_PER_LOOK).equals(0)):
+            self.pause_if_late(position.get())
 
     def pause_if_late(self, resume: Value) -> None:
         f, deadline = self.f, self._deadline
         now = _clock(f)
         deadline.set(f.select(deadline.get() > 0, deadline.get(), now + SLICE_NANOSECONDS))
         with f.when(now > deadline.get()):
-            self.header[Header.RESUME] = resume
-            f.give(Outcome.PAUSED)
+            self._leave(Outcome.PAUSED, resume)
+
+    def _leave(self, outcome: Index, resume: Value) -> None:
+        self.header[Header.RESUME] = resume
+        self.f.give(outcome)
 
     def _address_of(self, array: Index) -> Value:
         return self.f.pointer(self._arrays[array] + self._data_offset).load()
 
-    def _stamp(self, position: Index) -> None:
-        with self.f.when(self._times.differs(0)):
-            self.f.pointer(self._times)[position] = _clock(self.f)
+    def _next_record(self) -> Pointer:
+        log = self.f.pointer(self._log)
+        return log + (log[Log.COUNT] * Log.RECORD_WORDS + Log.FIRST_RECORD)
 
 
 def _share(target: Target) -> Function:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from clika_core.backend import Array, Weights
 from clika_core.loops import Buffer, Dim, MemoryPlan, Signature
 from clika_cpu.jit.image.sizes import SizeWriter
-from clika_cpu.loader.layout import ARENA, MAX_ARGUMENTS, NO_ARRAY, RESERVED_BYTES, Origin, Table, Values
+from clika_cpu.loader.layout import ARENA, MAX_ARGUMENTS, NO_ARRAY, RESERVED_BYTES, Call, Origin, Table, Values
 
 SLOT_ALIGNMENT = 64
 
@@ -35,6 +35,9 @@ class TableWriter:
         self._words = [0] * Table.FIRST_ENTRY
         self._words[Table.ARRAYS] = 1 + len(external)
         self._relocations: list[int] = []
+        #: The position of each step's entry, and by the position of its word, the step that each jump goes to.
+        self._entries: list[int] = []
+        self._jumps: dict[int, int] = {}
         #: By identity, each weight with its origin.
         self._residents: dict[int, tuple[Array, int]] = {}
         self._slot_starts = [Values.ZERO]
@@ -44,8 +47,10 @@ class TableWriter:
         #: The value that tells the bytes of all slots.
         self.arena_bytes = self._slot_starts[-1]
 
-    def call(self, step: int, kernel: int, signature: Signature) -> None:
-        """An entry for the kernel at that offset in the code."""
+    def call(self, step: int, kernel: int, signature: Signature, jump: int | None = None) -> None:
+        """An entry for the kernel at that offset in the code. A `jump` counts steps from this one."""
+        if jump is not None:
+            self._jumps[len(self._words) + Call.JUMP] = step + jump
         self._entry(step, Origin.CODE, kernel, self._arguments(signature))
 
     def call_several(self, step: int, combiner: int, kernels: Sequence[tuple[int, Signature]]) -> None:
@@ -58,6 +63,8 @@ class TableWriter:
 
     def contents(self) -> Mapping[str, Any]:
         self._words[Table.END] = len(self._words)
+        for position, step in self._jumps.items():
+            self._words[position] = self._entries[step] if step < len(self._entries) else len(self._words)
         return {
             "table": array.array("q", self._words).tobytes(),
             "relocations": array.array("q", self._relocations).tobytes(),
@@ -67,9 +74,10 @@ class TableWriter:
 
     def _entry(self, step: int, origin: int, kernel: int, arguments: Sequence[Argument]) -> None:
         assert len(arguments) < MAX_ARGUMENTS
+        self._entries.append(len(self._words))
         self._words.append(step)
         self._append_relative(kernel, origin)
-        self._words.append(len(arguments))
+        self._words += len(arguments), 0
         for argument in arguments:
             self._words += argument.array, argument.value
             self._append_relative(argument.constant, argument.origin)

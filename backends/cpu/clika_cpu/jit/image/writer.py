@@ -5,6 +5,8 @@
 - `sizes`: the program that computes a run's values.
 - `outputs`, `arena_bytes`, `largest_output_bytes`, `most_operations` and `costs`: positions in those values.
 - `order`: for each step as the table numbers it, its place in the image's `steps`.
+- `regions`: the first step of each If, Loop and Scan, with the step that follows it.
+- `stacks` and `byte_limit`: the steps that resize outputs, with the positions of those, and how far a run may grow.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from clika_core.backend import Partition, ProgramImage, Value
+from clika_core.backend import MAX_TENSOR_BYTES, Partition, ProgramImage, Value
 from clika_core.loops import Buffer, Dim, Signature, dims, plan_memory
 from clika_cpu.jit.codegen.function import module_text
 from clika_cpu.jit.codegen.kernel import Kernel, Step
@@ -47,13 +49,16 @@ def write_image(
 
     outside = set(external)
     used = ([buffer for signature in group for buffer, _ in signature.pointers] for group in signatures)
-    plan = plan_memory([[b for b in buffers if b not in outside and b.constant is None] for buffers in used])
+    loops = [
+        range(i + entry.jump, i + 1) for i, entry in enumerate(entries) if entry.jump is not None and entry.jump < 0
+    ]
+    plan = plan_memory([[b for b in buffers if b not in outside and b.constant is None] for buffers in used], loops)
     sizes = SizeWriter()
     table = TableWriter(external, plan, partition.weights, sizes)
     for number, (entry, group) in enumerate(zip(entries, signatures, strict=True)):
         calls = [(kernels[signature.text], signature) for signature in group]
         if len(calls) == 1:
-            table.call(number, *calls[0])
+            table.call(number, *calls[0], entry.jump)
         else:
             table.call_several(number, scheduler_code["exports"]["chained" if entry.is_chain else "together"], calls)
 
@@ -71,6 +76,7 @@ def write_image(
         "most_operations": sizes.largest(sizes.dim(count) for entry in entries for count in _operations(entry)),
         "costs": array.array("q", costs).tobytes(),
         "order": np.argsort(reported).tolist(),
+        **_regions(partition, entries, external[len(partition.inputs) :]),
         "sizes": sizes.contents(total_bytes=sizes.sum([table.arena_bytes, *output_bytes])),
     }
     return ProgramImage(contents, [(entries[i].name, entries[i].nodes) for i in reported])
@@ -93,6 +99,14 @@ def _machine_code(
     kernels, own = Linker(), Linker()
     offsets = {text: kernels.add(objects[text])["kernel"] for text in steps}
     return kernels.contents({}), own.contents(own.add(objects[_SCHEDULER])), offsets
+
+
+def _regions(partition: Partition, entries: Sequence[Entry], outputs: Sequence[Buffer]) -> dict[str, Any]:
+    return {
+        "regions": [(i, i + entry.span) for i, entry in enumerate(entries) if entry.span],
+        "stacks": [(i, [*map(outputs.index, entry.resized)]) for i, entry in enumerate(entries) if entry.resized],
+        "byte_limit": min(partition.options.memory_limit or MAX_TENSOR_BYTES, MAX_TENSOR_BYTES),
+    }
 
 
 def _output(value: Value, sizes: SizeWriter) -> tuple[tuple[int, ...], np.dtype, int]:
