@@ -102,6 +102,8 @@ class IOBinding:
         if not self._outputs:
             raise Fail("no output is bound")
         results = session.run_with_ort_values(list(self._outputs), self._inputs, run_options)
+        for device in {target._device for target in self._outputs.values() if isinstance(target, OrtValue)}:
+            device.synchronize_all()  # Any stream may still be using the buffers.
         self._results = [_deliver(*bound, result) for bound, result in zip(self._outputs.items(), results, strict=True)]
         for device in self._devices_of(self._results):
             device.synchronize()

@@ -1,5 +1,6 @@
 """Queues, contexts, limits and the program cache."""
 
+import threading
 import types
 
 import attrs
@@ -65,6 +66,26 @@ def test_a_run_waits_for_the_queue_of_its_inputs(device, queue):
         finally:
             gate.set_status(cl.command_execution_status.COMPLETE)
     equal([y.get()], [X * W])
+
+
+@pytest.mark.parametrize("role", ["input", "bound output"])
+def test_the_queue_of_a_callers_array_waits_for_the_run(device, queue, role):
+    """Else the caller could overwrite an input that is still to be read, or read an output before it is written."""
+    other, gate = cl.CommandQueue(queue.context), cl.UserEvent(queue.context)
+    x, theirs = arrays.to_device(queue, X), arrays.to_device(other, X)
+    with clika.load(affine(), device.stream(queue)) as graph:
+        serves_affine(graph)
+        try:
+            cl.enqueue_barrier(queue, [gate])
+            graph.run([theirs, x]) if role == "input" else graph.run([x, x], {"y": theirs})
+            later = cl.enqueue_marker(other)
+            waiting = threading.Thread(target=later.wait)
+            waiting.start()
+            waiting.join(0.2)
+            assert later.command_execution_status != cl.command_execution_status.COMPLETE
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        waiting.join()
 
 
 def test_only_in_order_queues_are_streams(device, queue):

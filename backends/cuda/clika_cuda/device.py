@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -36,16 +37,21 @@ class _Activation:
     has_adopted: bool = False
     #: Tensors of other libraries, whose allocators know nothing of the work that is queued on them.
     borrowed: list[Any] = attrs.Factory(list)
+    #: The streams on which those libraries will go on using them, by address.
+    lenders: set[int] = attrs.Factory(set)
+    has_written_borrowed: bool = False
 
 
 @attrs.frozen
-class _TorchStream:
-    """Gives the CUDA stream protocol to the streams of a PyTorch that predates it."""
+class _StreamAt:
+    """Gives the CUDA stream protocol to a stream that is known by its address."""
 
-    native: Any
+    address: int
+    #: Keeps the stream alive.
+    owner: object = None
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.native.cuda_stream
+        return 0, self.address
 
 
 class CudaDevice(Accelerator):
@@ -57,6 +63,8 @@ class CudaDevice(Accelerator):
         self.architecture = architecture
         self._blas = Blas(str(self), lambda: cuda.get_current_stream().ptr)
         self._local, self._lock = threading.local(), threading.Lock()
+        #: CUDA refuses to wait for a whole device while one of its streams is being captured.
+        self._capture_lock = threading.Lock()
         #: Memory that queued work still reads, with the event that ends that work.
         self._in_flight: collections.deque[tuple[Any, object]] = collections.deque()
 
@@ -68,7 +76,7 @@ class CudaDevice(Accelerator):
             raise invalid(f"a stream of {self} must be a CuPy or PyTorch stream on that device, found {native!r}")
         if isinstance(native, cuda.Stream):
             return Stream(self, native)
-        foreign = native if hasattr(native, "__cuda_stream__") else _TorchStream(native)
+        foreign = native if hasattr(native, "__cuda_stream__") else _StreamAt(native.cuda_stream, native)
         return Stream(self, cuda.Stream.from_external(foreign))
 
     def owns_stream(self, native: Any) -> bool:
@@ -83,18 +91,31 @@ class CudaDevice(Accelerator):
             outer, enclosing = cuda.get_current_stream(), getattr(self._local, "activation", None)
             now = self._local.activation = _Activation(outer, outer if stream is None else stream.native)
             try:
-                with now.inner:
+                with _current(now.inner):
                     yield
             finally:
                 self._local.activation = enclosing
-                if now.borrowed or (now.has_adopted and now.inner != outer):
-                    done = now.inner.record(cuda.Event(disable_timing=True))
-                    outer.wait_event(done)
-                    self._keep_until(done, now.borrowed)
+                self._hand_back(now)
+
+    def _hand_back(self, now: _Activation) -> None:
+        """Have the caller's later work, on CuPy's stream or another library's, follow the run."""
+        if now.borrowed or (now.has_adopted and now.inner != now.outer):
+            done = now.inner.record(cuda.Event(disable_timing=True))
+            now.outer.wait_event(done)
+            for address in now.lenders - {now.inner.ptr, now.outer.ptr}:
+                cuda.Stream.from_external(_StreamAt(address)).wait_event(done)
+            if now.has_written_borrowed:
+                now.inner.synchronize()
+            self._keep_until(done, now.borrowed)
 
     def synchronize(self, stream: Stream | None = None) -> None:
         with self._selected():
             (cuda.get_current_stream() if stream is None else stream.native).synchronize()
+            self._release_finished()
+
+    def synchronize_all(self) -> None:
+        with self._selected(), self._capture_lock:
+            cuda.Device(self.index).synchronize()
             self._release_finished()
 
     def adopt(self, tensor: Any) -> Any | None:
@@ -108,6 +129,7 @@ class CudaDevice(Accelerator):
                 now.has_adopted = True
                 if adopted is not tensor:
                     now.borrowed.append(adopted)
+                    now.lenders.update(_streams_in_use(tensor, self.index))
             return adopted
 
     def upload(self, array: Array) -> Any:
@@ -119,6 +141,11 @@ class CudaDevice(Accelerator):
             return super().download(tensor)
 
     def copy(self, tensor: Any, into: Any = None) -> Any:
+        now = getattr(self._local, "activation", None)
+        if now and not now.has_written_borrowed and any(into is borrowed for borrowed in now.borrowed):
+            # Nothing tells on which stream another library last used its tensor, or will use it next.
+            now.has_written_borrowed = True
+            self.synchronize_all()
         with self._selected():
             return super().copy(tensor, into)
 
@@ -179,7 +206,7 @@ class CudaDevice(Accelerator):
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None] | None:
         """On a stream of its own: the default one cannot be captured, and other threads may be using the graph's."""
         try:
-            with cuda.Stream(non_blocking=True) as stream:
+            with self._capture_lock, _current(cuda.Stream(non_blocking=True)) as stream:
                 stream.begin_capture()
                 try:
                     enqueue()
@@ -225,6 +252,26 @@ class CudaDevice(Accelerator):
             if error.status == _OUT_OF_MEMORY:
                 raise MemoryError(str(error)) from error
             raise ClikaError(Status.INTERNAL, f"CUDA failed on {self}: {error}") from error
+
+
+@contextlib.contextmanager
+def _current(stream: Any) -> Iterator[Any]:
+    """Leaving `with stream:` goes back to the stream of an enclosing `with`, and so loses one chosen by `use()`."""
+    before = cuda.get_current_stream()
+    try:
+        with stream:
+            yield stream
+    finally:
+        before.use()
+
+
+def _streams_in_use(tensor: Any, index: int) -> list[int]:
+    """The address of the stream on which the tensor's library is working, if it tells. DLPack does not."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        return [torch.cuda.current_stream(index).cuda_stream]
+    address = None if hasattr(tensor, "__dlpack_device__") else tensor.__cuda_array_interface__.get("stream")
+    return [] if address is None else [address]
 
 
 def _launch(kernel: Any, threads: int, groups: int, memory: Sequence[Memory], sizes: Array) -> None:

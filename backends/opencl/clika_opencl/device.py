@@ -56,8 +56,15 @@ class OpenCLDevice(Accelerator):
     def shares_memory(self, first: Stream | None, second: Stream | None) -> bool:
         return self._queue_of(first).context == self._queue_of(second).context
 
-    def activate(self, stream: Stream | None) -> contextlib.AbstractContextManager[object]:
-        return self._on(self._queue_of(stream))
+    @contextlib.contextmanager
+    def activate(self, stream: Stream | None) -> Iterator[None]:
+        with self._on(self._queue_of(stream)):
+            enclosing, self._active.adopted = getattr(self._active, "adopted", None), []
+            try:
+                yield
+            finally:
+                adopted, self._active.adopted = self._active.adopted, enclosing
+                self._hand_back(adopted)
 
     def synchronize(self, stream: Stream | None = None) -> None:
         (self.queue if stream is None else self._queue_of(stream)).finish()
@@ -68,6 +75,8 @@ class OpenCLDevice(Accelerator):
         if not isinstance(tensor.base_data, cl.MemoryObjectHolder | None):
             return None  # Shared virtual memory, which the core reads through the host.
         self._wait_for(tensor)
+        if (adopted := getattr(self._active, "adopted", None)) is not None:
+            adopted.append(tensor)
         return tensor
 
     def upload(self, array: Array) -> Tensor:
@@ -85,8 +94,7 @@ class OpenCLDevice(Accelerator):
             result = super().copy(
                 tensor if tensor.context == self.context else self.upload(self.download(tensor)), into
             )
-            if result.queue != self.queue:
-                result.add_event(self.mark())
+            self._hand_back([result])
             return result
 
     def dense(self, tensor: Tensor) -> Tensor:
@@ -179,6 +187,16 @@ class OpenCLDevice(Accelerator):
             is_elsewhere = tensor.queue is not None and tensor.queue != self.queue
             for event in (*tensor.events, _marker(tensor.queue)) if is_elsewhere else tensor.events:
                 self.follow(event)
+
+    def _hand_back(self, tensors: Sequence[Tensor]) -> None:
+        """Have later work on these tensors, on their own queues, follow all that is queued on the active one."""
+        active = self.queue
+        if elsewhere := [x for x in tensors if x.queue != active and x.context == active.context]:
+            done = self.mark()
+            for tensor in elsewhere:
+                tensor.add_event(done)
+            for queue in {tensor.queue for tensor in elsewhere} - {None}:
+                cl.enqueue_barrier(queue, [done])
 
 
 def _is_in_order(queue: cl.CommandQueue) -> bool:

@@ -8,9 +8,9 @@ import weakref
 import numpy as np
 
 GUARD, GARBAGE, MARGIN = 0xA5, 0xFF, 256
-CAPTURE_INVALIDATED, OUT_OF_MEMORY = 901, 2
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, OUT_OF_MEMORY = 900, 901, 2
 lock = threading.RLock()
-blocks, graphs = weakref.WeakSet(), weakref.WeakSet()
+blocks, graphs, _queues = weakref.WeakSet(), weakref.WeakSet(), weakref.WeakSet()
 _streams, _null_queues = weakref.WeakValueDictionary(), {}
 
 
@@ -28,6 +28,8 @@ class State:
 class Local(threading.local):
     def __init__(self):
         self.devices, self.streams = [0], collections.defaultdict(list)
+        #: As in CuPy, `use()` changes this and leaves alone the stacks in `streams`, which `with` goes back to.
+        self.current = {}
 
 
 state, local = State(), Local()
@@ -68,6 +70,15 @@ class Device:
 
     def __exit__(self, *_):
         local.devices.pop()
+
+    def synchronize(self):
+        with lock:
+            streams = [stream for stream in _streams.values() if stream.device_id == self.id]
+            if any(stream.captured is not None for stream in streams):
+                raise CUDARuntimeError(CAPTURE_UNSUPPORTED)
+            state.counts["synchronize"] += 1
+            for queue in [queue for queue in _queues if queue.device == self.id]:
+                queue.run_until(queue.queued)
 
 
 class Block:
@@ -157,6 +168,8 @@ def alloc_pinned_memory(size):
 class Queue:
     def __init__(self, device):
         self.device, self.pending, self.queued, self.finished = device, collections.deque(), 0, 0
+        with lock:
+            _queues.add(self)
 
     def run_until(self, count):
         with lock:
@@ -211,10 +224,16 @@ class Stream:
         if self.device_id not in (-1, Device().id):
             raise RuntimeError("the stream belongs to another device")
         local.streams[Device().id].append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *_):
-        local.streams[Device().id].pop()
+        stack = local.streams[Device().id]
+        stack.pop()
+        (stack or [Stream.null])[-1].use()
+
+    def use(self):
+        local.current[Device().id] = self
+        return self
 
     def enqueue(self, work, used=()):
         assert {self.queue.device, *(block.device for block in used)} == {Device().id}, "another device is current"
@@ -259,7 +278,7 @@ Stream.null = Stream(null=True)
 
 
 def get_current_stream(device_id=-1):
-    return (local.streams[Device().id] or [Stream.null])[-1]
+    return local.current.get(Device().id, Stream.null)
 
 
 class Graph:
