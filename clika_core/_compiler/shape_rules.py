@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,7 +57,12 @@ def infer(node: Node, context: Context, facts: Sequence[Fact | None]) -> Inferre
     except MemoryError:
         raise
     except Exception as error:  # In a built-in rule: a required input is missing.
-        raise invalid(f"{node}: its shape rule failed: {type(error).__name__}: {error}") from error
+        problem = f"{node}: its shape rule failed: {type(error).__name__}: {error}"
+        if node.custom is None or context.sound or not any(context.stages.values()):
+            raise invalid(problem) from error
+        # Once sizes depend on data, planning takes an error for a wrong guess, and nobody would see this one.
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+        return None
 
 
 def _validated(inferred: object) -> Inferred:

@@ -17,7 +17,17 @@ from support.runtime import equal, floats, model, refused
 
 import clika_core as clika
 from clika_core._plugins.registry import installed
-from clika_core.ops import Inferred, Operator, check, product, register_operator, result, unregister_operator, where
+from clika_core.ops import (
+    Inferred,
+    Operator,
+    apply,
+    check,
+    product,
+    register_operator,
+    result,
+    unregister_operator,
+    where,
+)
 
 TIMES = Operator(
     "Times",
@@ -197,6 +207,12 @@ def test_a_failing_rule_names_the_node_and_the_cause(shape, message):
         clika.load(layer()).run([X])
 
 
+def test_a_rule_that_fails_after_sizes_came_from_data_is_reported_too():
+    text = "(float[N] x) => (float[1,?] y) { at = NonZero(x) real = Cast<to=1>(at) y = my.Times<by=2.0>(real) }"
+    with added(attrs.evolve(TIMES, shape=lambda c, x, *, by: 1 / 0)), pytest.warns(match="shape rule failed"):
+        equal(clika.load(model(text)).run([np.float32([0, 5, 7])]), [np.float32([[2, 4]])])
+
+
 @pytest.mark.parametrize(
     ("lower", "message"),
     [
@@ -211,6 +227,11 @@ def test_a_failing_rule_names_the_node_and_the_cause(shape, message):
         (lambda b, x, *, by: x + b.positions(x.shape, 0), "tensors of one type"),
         (lambda b, x, *, by: x.cast(np.int32) * 0.5, "would cut 0.5"),
         (lambda b, x, *, by: where(x == 0, x, by), "not with =="),
+        (lambda b, x, *, by: x if x > 0 else -x, "not with `if`"),
+        (lambda b, x, *, by: apply("cube", x), "no elementwise operation"),
+        (lambda b, x, *, by: apply("exp", x.cast(np.int32)), "does not take tensors of int32"),
+        (lambda b, x, *, by: x.reduce("mean", [-1]), "found 'mean'"),
+        (lambda b, x, *, by: x * W[0], "b.constant"),
     ],
 )
 def test_a_failing_lowering_is_reported_and_compute_takes_over(lower, message):

@@ -5,12 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from clika_core._ir import dims
-from clika_core._ir.dims import Dim, Shape, Sym
+from clika_core._ir.dims import Dim, Shape
+from clika_core._ir.loops.expressions import REDUCTIONS
 
 _HINT = "the shape rule must require that sizes agree, with c.broadcast, c.require_shape or c.require_equal"
+_ON_FLOATS = """floor ceil round sqrt exp log log1p pow erf sin cos tan sinh cosh tanh asin acos atan asinh acosh
+    atanh"""
+#: By elementwise operation, the kinds of dtype that it takes.
+_KINDS = {
+    **dict.fromkeys(_ON_FLOATS.split(), "f"),
+    **dict.fromkeys(("add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max", "lt", "le"), "fiu"),
+    **dict.fromkeys(("and", "or", "xor", "not"), "iub"),
+    **dict.fromkeys(("shl", "shr"), "iu"),
+    **dict.fromkeys(("eq", "select"), "fiubV"),
+}
 
 
-def check_operands(op: str, operands: Sequence[np.dtype | Sym | float], dtype: np.dtype) -> None:
+def check_operands(op: str, operands: Sequence[object], dtype: np.dtype) -> None:
     """A tensor among the operands comes as its type. `dtype` is the type that numbers are about to take."""
     if op == "select":
         condition, *operands = operands
@@ -18,14 +29,25 @@ def check_operands(op: str, operands: Sequence[np.dtype | Sym | float], dtype: n
             raise TypeError("the condition of `where` must be a bool tensor; compare with `equal`, not with ==")
         if not any(isinstance(operand, np.dtype) for operand in operands):
             raise TypeError("one choice of `where` must be a tensor, such as b.number(1, x.dtype)")
+    if op not in _KINDS:
+        raise ValueError(f"{op!r} is no elementwise operation of the loop IR")
+    if dtype.kind not in _KINDS[op]:
+        raise TypeError(f"`{op}` does not take tensors of {dtype}; use `cast`")
     for operand in operands:
         if isinstance(operand, np.dtype):
             if operand != dtype:
                 raise TypeError(f"`{op}` takes tensors of one type, found {operand} and {dtype}; use `cast`")
+        elif isinstance(operand, np.ndarray | tuple | list) and np.ndim(operand) > 0:
+            raise TypeError(f"`{op}` takes tensors and numbers; make a tensor of an array with b.constant")
         elif isinstance(operand, bool) and dtype.kind != "b":
             raise TypeError(f"`{op}` got {operand} beside a tensor of {dtype}; compare with `equal`, not with ==")
         elif isinstance(operand, float | np.floating) and dtype.kind in "iub" and not float(operand).is_integer():
             raise TypeError(f"`{op}` would cut {operand} down to a whole number beside a tensor of {dtype}; use `cast`")
+
+
+def check_reduction(op: str) -> None:
+    if f"reduce_{op}" not in REDUCTIONS:
+        raise ValueError(f"`reduce` takes 'sum', 'prod', 'max' or 'min', found {op!r}")
 
 
 def check_broadcast(shapes: Sequence[Shape], target: Sequence[Dim]) -> None:

@@ -65,6 +65,12 @@ class Tensor:
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
+    def __bool__(self) -> bool:
+        """True, so that `if bias:` tests an optional input."""
+        if self.builder.checks_misuse and self.dtype == bool:
+            raise TypeError("a tensor's elements are not known while it is lowered; choose with `where`, not with `if`")
+        return True
+
     def __neg__(self) -> Tensor:
         return apply("neg", self)
 
@@ -113,6 +119,8 @@ class Tensor:
 
     def reduce(self, op: str, axes: Iterable[int]) -> Tensor:
         """Reduce by "sum", "prod", "max" or "min". The axes stay, with size 1; a negative one counts from the end."""
+        if self.builder.checks_misuse:
+            misuse.check_reduction(op)
         axes = {range(self.rank)[axis] for axis in axes}
         reduced = tuple((axis, self.shape[axis]) for axis in sorted(axes) if self.shape[axis] != 1)
         if not reduced:
