@@ -101,51 +101,18 @@ def lower_qlinear_concat(b: Builder, scale: Tensor, zero: Tensor, *inputs: Tenso
     return b.concatenate([part for part in parts if part.shape[axis] != 0], axis)
 
 
+def _on_floats(op_type: str, shape: Callable[..., Inferred], lower: Callable[..., Tensor], **fields: Any) -> Operator:
+    """`lower` works on the dequantized inputs."""
+    return Operator(op_type, DOMAIN, shape=shape, lower=functools.partial(_lower_through_floats, lower), **fields)
+
+
 OPERATORS = [
-    Operator(
-        "QLinearAdd",
-        domain=DOMAIN,
-        shape=infer_qlinear_arithmetic,
-        lower=functools.partial(_lower_through_floats, lambda b, x, y: x + y),
-    ),
-    Operator(
-        "QLinearMul",
-        domain=DOMAIN,
-        shape=infer_qlinear_arithmetic,
-        lower=functools.partial(_lower_through_floats, lambda b, x, y: x * y),
-    ),
-    Operator(
-        "QLinearSigmoid",
-        domain=DOMAIN,
-        shape=infer_qlinear_sigmoid,
-        lower=functools.partial(_lower_through_floats, lower_sigmoid),
-    ),
-    Operator(
-        "QLinearLeakyRelu",
-        domain=DOMAIN,
-        shape=infer_qlinear_leaky_relu,
-        lower=functools.partial(_lower_through_floats, lower_leaky_relu),
-    ),
-    Operator(
-        "QLinearSoftmax",
-        domain=DOMAIN,
-        shape=infer_qlinear_softmax,
-        lower=functools.partial(_lower_through_floats, lower_softmax),
-        fuses_as="reduce",
-    ),
-    Operator(
-        "QLinearAveragePool",
-        domain=DOMAIN,
-        shape=infer_qlinear_average_pool,
-        lower=functools.partial(_lower_through_floats, lower_average_pool),
-        fuses_as="kernel",
-    ),
-    Operator(
-        "QLinearGlobalAveragePool",
-        domain=DOMAIN,
-        shape=infer_qlinear_global_average_pool,
-        lower=functools.partial(_lower_through_floats, lower_reduce_mean),
-        fuses_as="reduce",
-    ),
-    Operator("QLinearConcat", domain=DOMAIN, shape=infer_qlinear_concat, lower=lower_qlinear_concat, fuses_as="kernel"),
+    _on_floats("QLinearAdd", infer_qlinear_arithmetic, lambda b, x, y: x + y),
+    _on_floats("QLinearMul", infer_qlinear_arithmetic, lambda b, x, y: x * y),
+    _on_floats("QLinearSigmoid", infer_qlinear_sigmoid, lower_sigmoid),
+    _on_floats("QLinearLeakyRelu", infer_qlinear_leaky_relu, lower_leaky_relu),
+    _on_floats("QLinearSoftmax", infer_qlinear_softmax, lower_softmax, fuses_as="reduce"),
+    _on_floats("QLinearAveragePool", infer_qlinear_average_pool, lower_average_pool, fuses_as="kernel"),
+    _on_floats("QLinearGlobalAveragePool", infer_qlinear_global_average_pool, lower_reduce_mean, fuses_as="reduce"),
+    Operator("QLinearConcat", DOMAIN, shape=infer_qlinear_concat, lower=lower_qlinear_concat, fuses_as="kernel"),
 ]
