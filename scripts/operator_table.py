@@ -8,6 +8,7 @@ from clika_core.ops._catalog import built_in
 from clika_cpu.kernels import all_kernels
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
+REFUSED_DOMAIN = "com.microsoft.nchwc"
 HEADER = "| operator | family | shape rule | lowering |\n| --- | --- | --- | --- |\n"
 
 
@@ -21,7 +22,8 @@ def table() -> str:
     records = built_in()
     families = {kernel.operator: family_of(kernel) for kernel in all_kernels()}
     rows = []
-    for name in sorted({*families, *records}, key=lambda name: name.rpartition(".")):
+    names = {name for name in (*families, *records) if not name.startswith(REFUSED_DOMAIN)}
+    for name in sorted(names, key=lambda name: name.rpartition(".")):
         record = records.get(name)
         parts = (record.shape, record.lower) if record else (None, None)
         cells = [name, families.get(name, "upgraded to another operator"), *("yes" if part else "" for part in parts)]

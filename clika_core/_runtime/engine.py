@@ -19,6 +19,7 @@ from clika_core._compiler.assignment import Assigner
 from clika_core._compiler.empty_rows import describe_rows
 from clika_core._compiler.flat import Scope
 from clika_core._compiler.half.placement import in_float32
+from clika_core._compiler.low_bit import join_low_bit_products
 from clika_core._errors import invalid
 from clika_core._frontend.files.weights import check_weights_unchanged
 from clika_core._ir.nodes import Node
@@ -158,6 +159,8 @@ class Engine:
         if all_values:
             values = (scope.values.get(value) for node in self._model.graph for value in node.outputs)
             graph.outputs += [value for value in values if value is not None and value.constant is None]
+        if self.device.is_host:
+            join_low_bit_products(graph)
         graph = in_float32(graph, self._workshop.assigner)
         describe_rows(graph, graph.input_specs, self._workshop.assigner.takes_row_shapes)
         return Session(graph, [self.interface.declared[value.name] for value in graph.inputs], self._workshop)

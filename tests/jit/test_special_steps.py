@@ -11,7 +11,7 @@ import pytest
 from skl2onnx import to_onnx
 from sklearn.ensemble import ExtraTreesRegressor, GradientBoostingClassifier, RandomForestClassifier
 from support.jit.cases import Case, fed, integers, normal, weights
-from support.jit.families import few_bits
+from support.jit.families import coded_bits, few_bits
 from support.jit.guards import TARGETS, compiling_for
 
 import clika_core as clika
@@ -52,6 +52,8 @@ CASES = [
     few_bits(4, 16, 48, 129, zeros=True),
     few_bits(2, 64, 192, 5, zeros=True),
     few_bits(8, 128, 256, 64),
+    coded_bits(0, 128, 70),
+    coded_bits(1, 576, 33),
     Case(
         "y = Conv<pads=[15,15], dilations=[3]>(x, w)",
         kernel="winograd",

@@ -111,3 +111,19 @@ def test_matches_onnxruntime(case):
 
 def test_sequences_must_cover_their_tokens():
     delta_net(9, offsets=OFFSETS).assert_refused("must rise from 0 to 9")
+
+
+@pytest.mark.parametrize(
+    ("case", "halved"),
+    [
+        (microsoft("GatedRMSNorm", X, noise(4), Y), (0, 1, 2)),
+        (microsoft("LinearAttentionGate", X, noise(8), other_noise(8), Y, outputs=2), (0, 3)),
+        (microsoft("MoEGroupRouter", noise(3, 16), noise(16), top_k=2, outputs=3, omitted=[0]), (0,)),
+        (microsoft("MoE", X, noise(6, 2), noise(2, 4, 8), None, noise(2, 8, 4)), (0, 1, 2, 4)),
+        (delta_net(3, 2), (0, 1, 2)),
+        (linear_attention(2, 2, 4), range(6)),
+    ],
+)
+def test_half_precision(case, halved):
+    case.feeds |= {f"x{index}": case.feeds[f"x{index}"].astype(np.float16) for index in halved}
+    case.assert_matches_onnxruntime(4e-3)

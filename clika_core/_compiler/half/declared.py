@@ -72,9 +72,10 @@ def result_types(node: Node, inputs: Sequence[Half | None]) -> list[Half | None]
 
 
 def _of_contributed(node: Node, position: int, floats: Half | None) -> Half | None:
-    """ONNX Runtime's operators give a result the type of their floats, unless it holds integers or statistics."""
+    """ONNX Runtime's operators give a result the type of their floats, unless it holds integers or is float32."""
     has_statistics = node.op_type.endswith("SimplifiedLayerNormalization") or node.op_type == "SkipLayerNormalization"
-    if floats is None or node.op_type == "QuantizeLinear" or (has_statistics and position in (1, 2)):
+    keeps_float32 = has_statistics or node.op_type in ("GatedDeltaNet", "MoEGroupRouter")
+    if floats is None or node.op_type == "QuantizeLinear" or (keeps_float32 and position in (1, 2)):
         return None
     return Half(floats.dtype, is_tensor=position == 0)
 

@@ -26,6 +26,12 @@ def few_bits(bits, block, depth, columns, *, zeros=False):
     return Case(text, kernel=f"matmul.{bits}bit", tolerance=3, x=normal("N", depth), **operands)
 
 
+def coded_bits(quant_type, depth, columns):
+    operands = {"w": byte_weights(columns * depth // 2, dtype=np.uint8), "s": weights(columns * depth // 64)}
+    call = f"com.microsoft.MatMulBnb4<K={depth}, N={columns}, quant_type={quant_type}, block_size=64>"
+    return Case(f"p = {call}(x, w, s) y = Neg(p)", kernel="matmul.4bit", tolerance=3, x=normal("N", depth), **operands)
+
+
 def _elementwise():
     for dtype in FLOATS:
         a, b = normal("B", "N", dtype=dtype), normal("N", dtype=dtype)

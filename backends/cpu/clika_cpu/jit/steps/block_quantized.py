@@ -1,4 +1,4 @@
-"""MatMulNBits: products with weights of 2, 4 or 8 bits, which stay that small in memory."""
+"""MatMulNBits and MatMulBnb4: products with weights of 2, 4 or 8 bits, which stay that small in memory."""
 
 from __future__ import annotations
 
@@ -25,11 +25,16 @@ from clika_cpu.jit.steps.microkernel import (
     streamed,
 )
 from clika_cpu.jit.target import Target
+from clika_cpu.kernels.microsoft.bitsandbytes import CODE_BOOKS
 
 # Up to this many rows decode the weights as they multiply. More rows share a decoded piece in scratch memory.
 FEW_ROWS = 4
 PIECE_DEPTH = 512
 BLOCK_ROWS = 240
+
+#: The number that each 4-bit code stands for, or empty if the codes are the numbers.
+#: With a code book, the high half of a byte comes first.
+CodeBook = tuple[float, ...]
 
 lowering = KernelSet(domain="com.microsoft", family="kernel")
 
@@ -43,7 +48,9 @@ def _not_plain_constants(node: Node) -> str | None:
 
 
 @lowering("MatMulNBits", declines=_not_plain_constants)
-def matmul_nbits(b: Builder, x: Tensor, *others: Tensor | None, bits: int, block: int) -> Tensor:
+def matmul_nbits(
+    b: Builder, x: Tensor, *others: Tensor | None, bits: int, block: int, code_book: CodeBook = ()
+) -> Tensor:
     packed, scales, zeros = (None if part is None else part.constant for part in map(b.node.input, range(1, 4)))
     assert packed is not None and scales is not None
     columns, rows = dims.static(b.shape[-1]), dims.product(x.shape[:-1])
@@ -54,8 +61,13 @@ def matmul_nbits(b: Builder, x: Tensor, *others: Tensor | None, bits: int, block
     a = b.operand(x.reshape((rows, x.shape[-1])), plain=[1], contiguous=1)
     words = np.ascontiguousarray(packed).reshape(columns, -1).view(U32)
     fields = {"a": a, "words": words.T, "scales": scales.T, "zeros": zeros, "bits": bits, "block": block}
-    y = b.accumulate(BlockQuantizedMatMul, (rows, columns), F32, **fields).reshape(b.shape)
+    y = b.accumulate(BlockQuantizedMatMul, (rows, columns), F32, code_book=code_book, **fields).reshape(b.shape)
     return y + others[4] if others[4:] and others[4] is not None else y
+
+
+@lowering("MatMulBnb4", declines=_not_plain_constants)
+def matmul_bnb4(b: Builder, x: Tensor, *others: Tensor, block: int, quant_type: int) -> Tensor:
+    return matmul_nbits(b, x, *others, bits=4, block=block, code_book=tuple(CODE_BOOKS[quant_type].tolist()))
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -68,6 +80,7 @@ class BlockQuantizedMatMul(LoopKernel):
     zeros: Array | None
     bits: int
     block: int
+    code_book: CodeBook
 
     @property
     def flops(self) -> Dim:
@@ -88,7 +101,9 @@ class BlockQuantizedMatMul(LoopKernel):
             None if self.zeros is None else panels(self.zeros, U8),
         )
         tiling = vectors, target.product_type
-        return BlockQuantizedStep(self.shape, self.stores, self.a, *parts, self.bits, self.block, *tiling)
+        return BlockQuantizedStep(
+            self.shape, self.stores, self.a, *parts, self.bits, self.block, self.code_book, *tiling
+        )
 
 
 @attrs.frozen
@@ -101,6 +116,7 @@ class BlockQuantizedStep(Step):
     zeros: View | None
     bits: int
     block: int
+    code_book: CodeBook
     vectors: int
     #: What the operands are rounded to, where many rows share the decoded weights.
     products: np.dtype
@@ -197,7 +213,7 @@ class _Emitter:
             for line in () if k.target.is_zen else range(0, 4 * self.width, CACHE_LINE):
                 (place.to(U8) + (LONE_DISTANCE + line)).prefetch()
             words = self._vectors(place)
-            shifts = range(0, 32, step.bits)
+            shifts = [shift ^ 4 if step.code_book else shift for shift in range(0, 32, step.bits)]
             levels = [[self._level(w >> shift, zero) for w, zero in zip(words, zeros, strict=True)] for shift in shifts]
             yield (block * count + word) * self.per_word, levels
 
@@ -205,10 +221,23 @@ class _Emitter:
         """The weight in the low bits of `field`."""
         k, levels = self.k, 2**self.step.bits
         middle = levels // 2 if zero is None else 0
+        if self.step.code_book:
+            return _looked_up(k, self.step.code_book, field)
         if k.target.is_avx512 and levels <= self.lanes:
-            # A permutation looks at the low four bits only, so it masks and converts in one instruction.
-            table = k.vector([lane % levels - middle for lane in range(self.lanes)], F32)
-            level = k.call("llvm.x86.avx512.permvar.sf.512", table, table, field, pure=True)
+            level = _looked_up(k, [lane % levels - middle for lane in range(self.lanes)], field)
         else:
             level = ((field & (levels - 1)).bits_as(I32) - middle).cast(F32)
         return level if zero is None else level - zero
+
+
+def _looked_up(k: Kernel, table: Sequence[float], field: Value) -> Value:
+    """The entry that the low bits of each lane name, in a table whose length is a power of two."""
+    if k.target.is_x86 and len(table) == field.lanes >= 8:
+        # A permutation looks at the low bits only, so it masks and converts in one instruction.
+        name = "llvm.x86.avx512.permvar.sf.512" if k.target.is_avx512 else "llvm.x86.avx2.permps"
+        entries = k.vector(table, F32)
+        return k.call(name, entries, entries, field, pure=True)
+    if len(table) == 1:
+        return k.vector([table[0]] * field.lanes, F32)
+    half = len(table) // 2
+    return k.select((field & half) > 0, _looked_up(k, table[half:], field), _looked_up(k, table[:half], field))
