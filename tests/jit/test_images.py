@@ -18,7 +18,7 @@ from clika_core.backend import LoadContext, ProgramImage
 from clika_core.loops import dims
 from clika_cpu import loader
 from clika_cpu.device import CpuDevice
-from clika_cpu.jit.image import objects
+from clika_cpu.jit.image import cache
 from clika_cpu.jit.image.linker import Linker, LinkError
 from clika_cpu.jit.image.sizes import SizeWriter
 from clika_cpu.loader.sizes import SizeProgram
@@ -137,8 +137,7 @@ def test_a_function_that_the_c_library_lacks_is_an_error(image):
 
 
 def object_file(source):
-    (code,) = objects.compile_all([source], HOST)
-    return code
+    return cache.object_files({source: lambda: source}, HOST)[source]
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,9 @@ def serve(folder, monkeypatch):
     """Loads as a new process would, and gives the answer and the number of kernels that had to be compiled."""
     compiled, compile_all = [], objects.compile_all
 
-    def counting(*arguments):
-        compiled.extend(codes := compile_all(*arguments))
-        return codes
+    def counting(generators, *arguments):
+        compiled.extend(generators)
+        compile_all(generators, *arguments)
 
     monkeypatch.setattr(objects, "compile_all", counting)
 

@@ -40,6 +40,14 @@ def anonymous_pages(size: int) -> mmap.mmap:
         raise MemoryError(f"cannot allocate {size} bytes") from error
 
 
+def require_memory(size: int, purpose: str) -> None:
+    """Raise MemoryError unless the limits on this process's memory leave room for that many bytes. None is touched."""
+    try:
+        anonymous_pages(size).close()
+    except MemoryError:
+        raise MemoryError(f"{purpose} may need {size >> 20} MB more memory than this process can get") from None
+
+
 def allocate_for_ever(size: int) -> int:
     """For the workers, which outlive the interpreter's objects."""
     if not (address := _libc.aligned_alloc(ctypes.c_size_t(4096), ctypes.c_size_t(-(-size // 4096) * 4096))):

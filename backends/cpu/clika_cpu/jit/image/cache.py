@@ -26,22 +26,26 @@ hold_across_fork(_lock)
 hold_across_fork(llvm.ffi.lib._lock)
 
 
-def object_files(generators: Mapping[str, Callable[[], str]], target: Target, threads: int = 1) -> dict[str, bytes]:
+def object_files(generators: Mapping[str, Callable[[], str]], target: Target) -> dict[str, bytes]:
     """For each description of a module, its object file. Its generator runs only if no cache has the file."""
     with _lock:
         heading = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string} {target.product_type}\n"
-        known = {text: _in_memory.get((text, target)) or _disk.get(heading + text) for text in generators}
-        files = {text: code for text, code in known.items() if code}
-        missing = [text for text in generators if text not in files]
-        compiled = objects.compile_all((generators[text]() for text in missing), target, threads)
-        for text, code in zip(missing, compiled, strict=True):
-            _disk.put(heading + text, code)
-            files[text] = code
-        for text, code in files.items():
-            _in_memory[text, target] = code
+        files: dict[str, bytes] = {}
+
+        def remember(text: str, code: bytes) -> None:
+            files[text] = _in_memory[text, target] = code
             _in_memory.move_to_end((text, target))
-        while len(_in_memory) > MAX_IN_MEMORY:
-            _in_memory.popitem(last=False)
+            while len(_in_memory) > MAX_IN_MEMORY:
+                _in_memory.popitem(last=False)
+
+        def store(text: str, code: bytes) -> None:
+            remember(text, code)
+            _disk.put(heading + text, code)
+
+        for text in generators:
+            if code := _in_memory.get((text, target)) or _disk.get(heading + text):
+                remember(text, code)
+        objects.compile_all({text: write for text, write in generators.items() if text not in files}, target, store)
         return files
 
 

@@ -1,63 +1,121 @@
-"""Compiles LLVM IR to object files, several at a time."""
+"""Compiles LLVM IR to object files, on all cores."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import queue
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from clika_cpu.jit.target import Target
+from clika_cpu.loader.system import processor_count, require_memory
 
-# Writing a kernel's IR takes a third of its time and holds the GIL, so more threads than this would wait.
-MAX_THREADS = 4
+# Writing and parsing a kernel's IR takes a sixth of its time and holds the GIL, so more threads would wait.
+MAX_THREADS = 8
+# LLVM aborts the process when an allocation fails, so the room for it is checked first. These are generous bounds.
+MODULE_BYTES, BYTES_PER_CHARACTER = 16 << 20, 256
+#: A thread's stack, the address space that malloc reserves for the thread, and the modules that it may be given.
+THREAD_BYTES = 256 << 20
 
 _idle_machines: dict[Target, list[Any]] = defaultdict(list)
 
 
-def compile_all(sources: Iterable[str], target: Target, threads: int = 1) -> list[bytes]:
-    """Each source is compiled while the following ones are being written."""
-    seats = threading.Semaphore(min(threads, MAX_THREADS))
-    started: list[_Emission] = []
+def compile_all(
+    generators: Mapping[str, Callable[[], str]], target: Target, keep: Callable[[str, bytes], None]
+) -> None:
+    """Give `keep` each generator's key and object file. It gets those that are finished even if this call fails.
+
+    The calling thread writes the IR, and compiles some of it whenever the helpers fall behind.
+    """
+    helpers = _Helpers(target)
     try:
-        for source in sources:
-            seats.acquire()
-            started.append(emission := _Emission(source, target, seats.release))
-            try:
-                emission.start()
-            except RuntimeError:  # The system refuses a thread, or the interpreter is exiting.
-                emission.run()
+        helpers.start(min(processor_count(), MAX_THREADS, len(generators)) - 1)
+        under_way: dict[str, int] = {}
+        for key, generate in generators.items():
+            source = generate()
+            under_way[key] = MODULE_BYTES + BYTES_PER_CHARACTER * len(source)
+            require_memory(sum(under_way.values()), "compiling a kernel")
+            helpers.waiting.put(_Emission(key, _cleaned(source, target, helpers.callers_machine)))
+            helpers.help_until(backlog=2 * len(helpers.threads))
+            while not helpers.finished.empty():
+                emission = helpers.finished.get()
+                keep(emission.key, emission.result())
+                del under_way[emission.key]
+        helpers.help_until(backlog=0)
     finally:
-        for emission in started:
-            if emission.ident is not None:
-                emission.join()
-    return [emission.result() for emission in started]
+        helpers.stop()
+        while not helpers.finished.empty():
+            emission = helpers.finished.get()
+            keep(emission.key, emission.result())
 
 
-class _Emission(threading.Thread):
-    """The slow part of one compilation, as a single call, since each return to Python waits for the GIL.
+class _Helpers:
+    """Threads that take emissions from `waiting`, run them, and put them in `finished`."""
 
-    llvmlite takes one lock around every call. A module with a context and a machine of its own does not need it.
+    def __init__(self, target: Target) -> None:
+        self._target, self.callers_machine = target, _take_machine(target)
+        self.threads: list[threading.Thread] = []
+        self.waiting: queue.SimpleQueue[_Emission | None] = queue.SimpleQueue()
+        self.finished: queue.SimpleQueue[_Emission] = queue.SimpleQueue()
+
+    def start(self, count: int) -> None:
+        """Or fewer, if memory is short, the system refuses a thread, or the interpreter is exiting."""
+        with contextlib.suppress(MemoryError, RuntimeError):
+            for started in range(count):
+                require_memory((started + 2) * THREAD_BYTES, "a thread")
+                machine = _take_machine(self._target)
+                self.threads.append(threading.Thread(None, self._serve, "clika compiler", [machine], daemon=False))
+                self.threads[-1].start()
+
+    def help_until(self, backlog: int) -> None:
+        with contextlib.suppress(queue.Empty):
+            while self.waiting.qsize() > backlog and (emission := self.waiting.get_nowait()):
+                self._run(emission, self.callers_machine)
+
+    def stop(self) -> None:
+        """Drop what has not begun, and wait for the rest."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self.waiting.get_nowait()
+        self.waiting.put(None)
+        _idle_machines[self._target].append(self.callers_machine)
+        for thread in self.threads:
+            if thread.is_alive():
+                thread.join()
+
+    def _serve(self, machine: Any) -> None:
+        while emission := self.waiting.get():
+            self._run(emission, machine)
+        self.waiting.put(None)
+        _idle_machines[self._target].append(machine)
+
+    def _run(self, emission: _Emission, machine: Any) -> None:
+        emission.run(machine)
+        self.finished.put(emission)
+
+
+class _Emission:
+    """One module's compilation. The slow part, `run`, is a single call, since each return waits for the GIL.
+
+    llvmlite takes one lock around every call. A module with its own context, on its thread's own machine, needs none.
     """
 
-    def __init__(self, source: str, target: Target, done: Callable[[], None]) -> None:
-        super().__init__(name="clika compiler", daemon=False)
-        self._done, self._idle, self._machine = done, _idle_machines[target], _take_machine(target)
-        self._module = _cleaned(source, target, self._machine)
+    def __init__(self, key: str, module: Any) -> None:
+        self.key, self._module = key, module
         self._buffer, self._error = None, llvm.ffi.OutputString()
 
-    def run(self) -> None:
+    def run(self, machine: Any) -> None:
         emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
-        self._buffer = emit(self._machine, self._module, 1, self._error)
-        self._module.close()
-        self._module = None  # With it goes its context.
-        self._idle.append(self._machine)
-        self._done()
+        self._buffer = emit(machine, self._module, 1, self._error)
 
     def result(self) -> bytes:
+        self._module.close()
+        self._module = None  # With it goes its context.
         lib, buffer = llvm.ffi.lib, self._buffer
         if not buffer:
             raise RuntimeError(str(self._error))

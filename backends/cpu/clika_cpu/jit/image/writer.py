@@ -28,7 +28,6 @@ from clika_cpu.jit.image.linker import Linker
 from clika_cpu.jit.image.sizes import SizeWriter
 from clika_cpu.jit.image.table import TableWriter
 from clika_cpu.jit.target import Target
-from clika_cpu.loader.workers import usable_threads
 
 #: One element of a loop counts as this many operations.
 ELEMENT_OPERATIONS = 64
@@ -45,7 +44,7 @@ def write_image(
         for entry, group in zip(entries, signatures, strict=True)
         for step, signature in zip(entry.steps, group, strict=True)
     }
-    code, scheduler_code, kernels = _machine_code(steps, target, usable_threads(partition.options.threads or 1))
+    code, scheduler_code, kernels = _machine_code(steps, target)
 
     outside = set(external)
     used = ([buffer for signature in group for buffer, _ in signature.pointers] for group in signatures)
@@ -91,11 +90,11 @@ def source_of(step: Step, signature: Signature, target: Target) -> str:
 
 
 def _machine_code(
-    steps: Mapping[str, tuple[Step, Signature]], target: Target, threads: int
+    steps: Mapping[str, tuple[Step, Signature]], target: Target
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, int]]:
     """The kernels' linked code, the scheduler's, and each kernel's offset by its signature's text."""
     generators = {text: functools.partial(source_of, *step, target) for text, step in steps.items()}
-    objects = cache.object_files({_SCHEDULER: lambda: scheduler.source(target), **generators}, target, threads)
+    objects = cache.object_files({_SCHEDULER: lambda: scheduler.source(target), **generators}, target)
     kernels, own = Linker(), Linker()
     offsets = {text: kernels.add(objects[text])["kernel"] for text in steps}
     return kernels.contents({}), own.contents(own.add(objects[_SCHEDULER])), offsets
