@@ -8,7 +8,8 @@ from clika_core.ops._catalog import built_in
 from clika_cpu.kernels import all_kernels
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
-REFUSED_DOMAIN = "com.microsoft.nchwc"
+# Nodes of the first domain are refused, and only the compiler writes those of the second.
+UNLISTED_DOMAINS = ("com.microsoft.nchwc", "clika.")
 HEADER = "| operator | family | shape rule | lowering |\n| --- | --- | --- | --- |\n"
 
 
@@ -22,7 +23,7 @@ def table() -> str:
     records = built_in()
     families = {kernel.operator: family_of(kernel) for kernel in all_kernels()}
     rows = []
-    names = {name for name in (*families, *records) if not name.startswith(REFUSED_DOMAIN)}
+    names = {name for name in (*families, *records) if not name.startswith(UNLISTED_DOMAINS)}
     for name in sorted(names, key=lambda name: name.rpartition(".")):
         record = records.get(name)
         parts = (record.shape, record.lower) if record else (None, None)
