@@ -13,4 +13,4 @@ def infer_mixture(c: Context, x: Fact, *others: Fact | None, **attributes: Any) 
     return result(x.dtype, x.shape)
 
 
-OPERATORS = [Operator(op_type, DOMAIN, shape=infer_mixture) for op_type in ("MoE", "QMoE")]
+OPERATORS = [Operator("MoE", DOMAIN, shape=infer_mixture)]
