@@ -13,6 +13,7 @@ from clika_core._compiler import folding, schemas, shape_rules
 from clika_core._compiler.evaluate import evaluate_node
 from clika_core._compiler.regions.draft import Draft, RegionTarget
 from clika_core._compiler.regions.forms import FORMS, may_be_region
+from clika_core._compiler.regions.slices import MovingSlice
 from clika_core._errors import ClikaError, invalid
 from clika_core._ir import dims
 from clika_core._ir.assumptions import ShapeError, Undecided
@@ -152,6 +153,8 @@ class Tracer:
             return node.inputs
         if self._fold(node, inferred):
             return node.outputs
+        if self._inside is not None and node.operator == "Slice" and not inferred:
+            return self._inline(*self._inside.moving_slice().as_gathers(node), node, (*path, FUNCTION_BODY))
         if depth < MAX_NESTING and (body := self._expand(origin, node)):
             if self._inside is None:
                 self._expanded.add(node.index)
@@ -166,7 +169,7 @@ class Tracer:
         if self._inside is not None:
             if claims is not None or not self._inside.target.takes(node):
                 raise Undecided
-            self._inside.bodies[-1].append(node)
+            self._inside.bodies[-1].nodes.append(node)
             return
         self._nodes.append(node)
         for value, claim in zip(node.outputs, claims or (), strict=False):
@@ -335,8 +338,9 @@ class _Inside:
 
     def __init__(self, tracer: Tracer, path: Path, target: RegionTarget) -> None:
         self._tracer, self._path, self.target = tracer, path, target
-        #: The nodes of each body that is being walked, the innermost last.
-        self.bodies: list[list[Node]] = []
+        #: What has been traced of each body that is being walked, the innermost last.
+        self.bodies: list[FlatGraph] = []
+        self.limits: dict[Value, Value] = {}
         self._stands_for: dict[Value, Value] = {}
 
     def new_value(self, name: str, dtype: np.dtype | None, shape: Shape | None) -> Value:
@@ -356,9 +360,16 @@ class _Inside:
         return fact
 
     def walk_body(self, body: FlatGraph, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]]:
-        self.bodies.append([])
+        self.bodies.append(FlatGraph(list(inputs)))
         values = self._tracer._walk(body, inputs, None, (*self._path, REGION))
-        return self.bodies.pop(), [values.get(output, output) for output in body.outputs]
+        return self.bodies.pop().nodes, [values.get(output, output) for output in body.outputs]
+
+    def moving_slice(self) -> MovingSlice:
+        """For the body at hand, which must be that of a Loop with a trip count."""
+        body = self.bodies[-1]
+        if not body.inputs or (counter := body.inputs[0]) not in self.limits:
+            raise Undecided
+        return MovingSlice(self._tracer._context, self.known, body.nodes, counter, self.limits[counter])
 
     def outer_form(self, value: Value) -> Value:
         """The value as it exists ahead of the region, or `Undecided`."""

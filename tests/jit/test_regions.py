@@ -153,6 +153,23 @@ def test_a_loop_that_only_appends_stacks_its_rows(goes_on, trips):
     assert_native(model(text, two=2), {"n": np.array(trips), "x": noise(5), "first": [noise(2, 2)]})
 
 
+@pytest.mark.parametrize(("slope", "first", "step"), [(1, 0, 1), (3, 1, 2), (-2, 9, 1)])
+def test_a_slice_may_move_with_the_counter(slope, first, step):
+    text = """g (int64 n, float[T, 4] x) => (float[2] y) {
+        y = Loop(n, "", start) <body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t) {
+            d = Identity(c)  moved = Mul(i, slope)  at = Unsqueeze(moved, zero)  low = Add(at, first)
+            high = Add(low, three)  starts = Concat<axis=0>(one, low)  ends = Concat<axis=0>(three, high)
+            window = Slice(x, starts, ends, axes, steps)  sum = ReduceSum<keepdims=0>(window, zero)  t = Sub(sum, s)
+        }>
+    }"""
+    vectors = {"zero": [0], "one": [1], "three": [3], "axes": [-1, 0], "steps": [1, step], "start": noise(2)}
+    source = model(text, slope=slope, first=first, **vectors)
+    graph = assert_native(source, {"n": np.array(4), "x": noise(13, 4)})
+    for trips, length in [(4, 5), (14, 13), (0, 1)]:  # Windows that leave the data are cut short.
+        feeds = {"n": np.array(trips), "x": noise(length, 4)}
+        assert_close(graph.run(feeds), run_elsewhere(source, feeds))
+
+
 def test_a_compiler_gets_regions_only_if_it_asks():
     offered = []
 

@@ -6,6 +6,8 @@ from support.models import INVALID, parse, refused, run
 from support.oracle import Case, assert_close, assert_matches_onnxruntime, other_noise
 from support.single_node import noise
 
+import clika_core as clika
+
 
 def model(text, opset=18):
     return parse(text, opsets=f'"": {opset}')
@@ -120,3 +122,63 @@ UNEVEN_SPLIT = Case("SplitToSequence", noise(5), [1, 3])
 def test_refuses(graph, feeds, message):
     with refused(INVALID, message):
         run(graph, feeds)
+
+
+def both_ways(source, feeds):
+    """The outputs of the numpy kernels, which those of generated code must equal."""
+    outputs = run(source, feeds)
+    assert_close(clika.load(source).run(feeds), outputs)
+    return outputs
+
+
+@pytest.mark.parametrize("controls", ["n, go", 'n, ""'])
+@pytest.mark.parametrize(("counter", "condition"), [("[1]", ""), ("", "[1]"), ("[1]", "[1]")])
+def test_a_body_gets_its_counter_and_condition_as_it_declares_them(controls, counter, condition):
+    source = model(f"""g (int64 n, bool go, float[3, 2] x) => (rows, flags) {{
+        rows, flags = Loop ({controls}) <body = b (int64{counter} i, bool{condition} c) => (more, row, flag) {{
+            more = Identity(c)  row = Gather(x, i)  flag = Not(c)
+        }}>
+    }}""")
+    rows, flags = both_ways(source, {"n": np.array(3), "go": np.array(True), "x": noise(3, 2)})
+    assert_close(rows, noise(3, 2)[:, None] if counter else noise(3, 2))
+    assert flags.shape == ((3, 1) if condition else (3,))
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "shape"),
+    [
+        ("row = Gather(x, i)", np.float32, (4, 3)),
+        ("one = Gather(x, i)  row = ArgMax<axis = 1, keepdims = 0>(one)", np.int64, (4,)),
+        ("one = Gather(x, i)  row = Add(s, one)", np.float32, (4, 3)),
+        ("one = Gather(x, i)  row = Concat<axis = 1>(one, one)", np.float32, (4, 6)),
+        ("row = ConstantOfShape<value = int32[1] {1}>(sizes)", np.int32, (2, 5)),
+        (
+            "row = If(c) <then_branch = t () => (p) { p = Neg(s) }, else_branch = e () => (q) { q = Abs(s) }>",
+            "f4",
+            (1, 3),
+        ),
+        (
+            "row = Scan(x) <num_scan_inputs = 1, body = inner (v) => (u) { u = Cast<to = 11>(v) }>",
+            np.float64,
+            (0, 4, 3),
+        ),
+    ],
+)
+def test_a_loop_without_trips_gives_rows_of_the_type_and_shape_that_its_body_implies(body, dtype, shape):
+    source = model(f"""g (int64 n, float[T, B, 3] x, float[?, 3] start, int64[2] sizes) => (end, rows) {{
+        end, rows = Loop (n, "", start) <body = b (int64 i, bool c, s) => (more, next, row) {{
+            more = Identity(c)  next = Neg(s)  {body}
+        }}>
+    }}""")
+    feeds = {"n": np.array(0), "x": noise(0, 4, 3), "start": noise(1, 3), "sizes": np.array([2, 5])}
+    assert_close(both_ways(source, feeds), [noise(1, 3), np.empty((0, *shape), dtype)])
+
+
+def test_an_empty_scan_inside_a_loop_keeps_its_rows():
+    source = model("""g (int64 n, float[?, ?] x) => (rows) {
+        rows = Loop (n, "") <body = b (int64 i, bool c) => (more, row) {
+            more = Identity(c)
+            row = Scan (x) <num_scan_inputs = 1, scan_input_axes = [1], body = inner (v) => (u) { u = IsNaN(v) }>
+        }>
+    }""")
+    assert_close(both_ways(source, {"n": np.array(2), "x": noise(5, 0)}), [np.empty((2, 0, 5), bool)])

@@ -33,6 +33,9 @@ class RegionTarget:
 
 
 class BodyTracer(Protocol):
+    #: The trip count of each Loop that has one, by its body's counter.
+    limits: dict[Value, Value]
+
     def new_value(self, name: str, dtype: np.dtype | None, shape: Shape | None) -> Value: ...
 
     def stand_in(self, outer: Value) -> Value:

@@ -56,6 +56,8 @@ def _loop(draft: Draft) -> Repetition:
     counter = draft.tracer.new_value(specs[0].name, np.dtype(np.int64), (1,) * len(specs[0].dims or ()))
     condition_shape = specs[1].dims if specs[1].dims is not None or condition is None else condition.shape
     going = Value.of(np.ones((1,) * len(condition_shape or ()), bool))  # The body runs only while it holds.
+    if limit is not None:
+        draft.tracer.limits[counter] = limit
 
     trip = Trip(draft, [counter, going], initial, [])
     may_exit = not _is_true(draft.scalar(trip.body.outputs[-1], bool))

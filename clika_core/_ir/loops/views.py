@@ -148,7 +148,7 @@ def regroup(factors: Axis, shape: Sequence[Dim]) -> tuple[Axis, ...] | None:
 
 @attrs.define(eq=False)
 class Buffer:
-    """A block of `size` elements, each of which is written at most once. Buffers compare by identity.
+    """A block of `size` elements, each of which is written at most once, or once a trip. Buffers compare by identity.
 
     A weight has its elements in the flat array `constant`, and is never written.
     """
