@@ -1,5 +1,6 @@
 """The com.microsoft operators on tensors, images, tokens and packed weights, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.microsoft import microsoft, quantized, scales
@@ -87,6 +88,20 @@ def test_the_first_four_bit_product(with_zeros):
     assert_close(
         case.run(), microsoft("MatMulNBits", noise(3, 50), *inputs, K=50, N=5, block_size=32).run_onnxruntime()
     )
+
+
+def test_products_with_small_floats():
+    """ONNX Runtime has these on GPUs only, so the reference is their definition."""
+    float8, float4 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
+    x, bias, w8, w4 = noise(3, 40), noise(5), noise(5, 40).astype(float8), (2 * noise(5, 40)).astype(float4)
+    steps = (scales(5, 3) * 99).astype(float8)
+    spread = steps.astype(np.float32).repeat(16, axis=1)[:, :40]
+    case = microsoft("MatMulBlockQuantizedFp8Weight", x, w8, steps.astype(np.float32), f32(0.5), bias, block_size=16)
+    rounded = (2 * x).astype(float8).astype(np.float32) / 2
+    assert_close(case.run(), [rounded @ (w8.astype(np.float32) * spread).T + bias])
+    packed = w4.view(np.uint8)[:, ::2] | w4.view(np.uint8)[:, 1::2] << 4
+    case = microsoft("MatMulBlockQuantizedFp4Weight", x, packed, steps.view(np.uint8), f32(3), None, bias)
+    assert_close(case.run(), [3 * x @ (w4.astype(np.float32) * spread).T + bias])
 
 
 def test_a_singular_matrix_spoils_only_its_own_inverse():

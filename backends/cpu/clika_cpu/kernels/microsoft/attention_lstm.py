@@ -34,7 +34,7 @@ class Memory:
 @recurrent_kernel("AttnLSTM", "input_forget", domain=DOMAIN)
 def attention_lstm(*inputs: Any, input_forget: int = 0, **shared: Any) -> tuple[Array, ...]:
     """`inputs` are those of LSTM, then the weights QW, MW and V, the memory, its lengths, and the weights AW."""
-    wide = [x if x is None else widened(x) for x in inputs] + [None] * (14 - len(inputs))
+    wide: list[Any] = [x if x is None else widened(x) for x in inputs] + [None] * (14 - len(inputs))
     x, w, r, b, lengths, initial_h, initial_c, p, query_weights, key_weights, score_weights, values, *rest = wide
     filled, output_weights = rest
     if any(part is None for part in (query_weights, key_weights, score_weights, values)):

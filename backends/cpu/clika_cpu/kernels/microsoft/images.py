@@ -1,5 +1,6 @@
 """Operators on images from the TensorFlow converter and from optimizers of vision models."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def crop_and_resize(
     require_within("batch_indices", images, len(x) - 1)
     y = np.empty(checked_shape([len(boxes), x.shape[1], *integers("crop_size", size)], x.dtype), x.dtype)
     for crop, box, image in zip(y, boxes, images.ravel(), strict=True):
-        rows, columns = (_spaced(*box[axis::2], x.shape[2 + axis] - 1, y.shape[2 + axis]) for axis in (0, 1))
+        rows, columns = (_spaced(box[axis], box[axis + 2], x.shape[2 + axis] - 1, y.shape[2 + axis]) for axis in (0, 1))
         sampled = _resampled(_resampled(x[image].mT, rows, mode.lower()).mT, columns, mode.lower())
         is_inside = ((rows >= 0) & (rows <= x.shape[2] - 1))[:, None] & (columns >= 0) & (columns <= x.shape[3] - 1)
         crop[...] = np.where(is_inside, sampled, extrapolation_value)
@@ -78,7 +79,7 @@ def masked_max_pool(
     require_shape("the mask", mask, [*mask.shape[:2], *x.shape[2:]])
     is_open = np.resize(mask != 0, x.shape)
     if x.ndim > 3:
-        is_open[..., *[0] * len(sweeps)] = True
+        is_open.reshape(*x.shape[:2], math.prod(x.shape[2:]))[..., :1] = True
     counts = np.logical_and.accumulate(patches(is_open, sweeps, True), axis=-1)
     lowest = np.finfo(x.dtype).min
     return patches(x, sweeps, lowest).max(tuple(range(-len(sweeps), 0)), where=counts, initial=lowest)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from clika_core.backend import Array, Node, invalid
@@ -11,9 +10,9 @@ from clika_cpu.kernels.arguments import require_choice
 from clika_cpu.kernels.microsoft import microsoft_kernel
 from clika_cpu.kernels.microsoft.blockwise import product_by_panels, unpacked
 from clika_cpu.kernels.microsoft.experts import Mixture, Projection, require_experts
+from clika_cpu.kernels.microsoft.small_floats import FLOAT4_VALUES, scaled_product
 from clika_cpu.kernels.refusals import lacking, only_attributes
 
-_FLOAT4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _OWN_ATTRIBUTES = (
     *("quant_type", "block_size", "weights_prepacked", "accuracy_level", "expert_weight_bits"),
     *(f"fc{layer}_expert_weight_bits" for layer in (1, 2, 3)),
@@ -65,18 +64,19 @@ class Float4Weights:
     by_rows: bool
 
     def multiply(self, expert: int, x: Array) -> Array:
-        depth, (rows, blocks) = x.shape[1], self.scales.shape[1:]
+        packed, scales = self.packed[expert], self.scales[expert]
+        depth, (rows, blocks) = x.shape[1], scales.shape
 
-        def expanded(panel: slice) -> Array:
-            if self.by_rows:
-                codes = unpacked(self.packed[expert].reshape(rows, depth // 2)[panel], 4).astype(np.intp)
-            else:
-                wanted = np.arange(rows)[panel]
-                codes = (self.packed[expert].reshape(depth, rows // 2)[:, wanted // 2] >> wanted % 2 * 4).T & 15
-            by_block = _FLOAT4[codes].reshape(len(codes), blocks, -1)
-            return (by_block * self.scales[expert, panel, :, None].astype(np.float32)).reshape(codes.shape)
+        def from_columns(panel: slice) -> Array:
+            wanted = np.arange(rows)[panel]
+            codes = (packed.reshape(depth, rows // 2)[:, wanted // 2] >> wanted % 2 * 4).T & 15
+            by_block = FLOAT4_VALUES[codes].reshape(len(codes), blocks, -1)
+            return (by_block * scales[panel, :, None].astype(np.float32)).reshape(codes.shape)
 
-        y = product_by_panels(x, rows, expanded)
+        if self.by_rows:
+            y = scaled_product(x, packed.reshape(rows, depth // 2), scales, depth // blocks)
+        else:
+            y = product_by_panels(x, rows, from_columns)
         return y if self.global_scales is None else y * self.global_scales[expert]
 
 

@@ -205,7 +205,8 @@ def beam_search(
     **shared: Any,
 ) -> tuple[Array, ...]:
     special = {name: shared.pop(f"{name}_token_id", -1) for name in _WHISPER_TOKENS}
-    search = Search(**{"model_type": WHISPER if x.ndim == 3 else DECODER_ONLY} | shared)
+    shared.setdefault("model_type", WHISPER if x.ndim == 3 else DECODER_ONLY)
+    search = Search(**shared)
     length, beams = integer("max_length", max_length), integer("num_beams", num_beams)
     if not 0 < (returned := integer("num_return_sequences", num_return_sequences)) <= beams:
         raise invalid(f"num_return_sequences must be between 1 and the {beams} beams, found {returned}")

@@ -102,7 +102,7 @@ class EncoderDecoder:
         takes_first_step = len(encoder.input_specs) == len(inputs)
         results = [x.repeat(beams, axis=0) for x in encoder(*inputs[: len(encoder.input_specs)])]
         *sources, self.prompt = (x.repeat(beams, axis=0) for x in inputs)
-        self._first_logits, hidden = results[:2] if takes_first_step else (None, None)
+        self._first_logits = results[0] if takes_first_step else None
         if takes_first_step:
             caches = results[2:]
             self._cross = caches[len(caches) // 2 :]
@@ -114,8 +114,8 @@ class EncoderDecoder:
         wanted = list(itertools.takewhile(lambda spec: len(spec.dims or ()) < 4, graph.input_specs[1:]))
         integers = sum(spec.dtype == np.int32 for spec in wanted)
         self._context = sources[len(sources) - integers :]
-        if hidden is not None and len(wanted) > integers:
-            self._context.append(hidden)
+        if takes_first_step and len(wanted) > integers:
+            self._context.append(results[1])
         self._takes_one_token = (graph.input_specs[0].dims or ())[1:] == (1,)
 
     def start(self) -> Array:

@@ -102,9 +102,17 @@ def gated_delta_net(
     def advanced(state: Array, span: slice) -> tuple[Array, ...]:
         """The outputs of some tokens, and the state after them."""
         count = span.stop - span.start
-        *qkv, g, b = (x if x is None else x[span].reshape(1, count, x[0].size) for x in (q, k, v, log_decay, rate))
-        settings = {"q_num_heads": q.shape[1], "kv_num_heads": heads, "update_rule": update_rule, "scale": scale}
-        y, state = grouped_linear_attention(*qkv, state.mT[None], g, b, **settings)
+
+        def part(x: Array) -> Array:
+            return x[span].reshape(1, count, math.prod(x.shape[1:]))
+
+        y, state = grouped_linear_attention(
+            *(part(q), part(k), part(v), state.mT[None], part(log_decay), None if rate is None else part(rate)),
+            q_num_heads=q.shape[1],
+            kv_num_heads=heads,
+            update_rule=update_rule,
+            scale=scale,
+        )
         return y.reshape(count, heads, value_size), state[0].mT
 
     wanted = None if is_capturing is not None and not is_capturing.any() else capture_count
@@ -168,7 +176,8 @@ def causal_conv_in_any_layout(
     if not channels_last:
         return causal_conv_with_state(x, weight, bias, past_state, activation=activation, dilation=dilation)
     require_rank("the input", x, 3)
-    samples, past = (a if a is None else a.reshape(*a.shape[:2], len(weight)).mT for a in (x, past_state))
+    samples = x.reshape(*x.shape[:2], len(weight)).mT
+    past = None if past_state is None else past_state.reshape(*past_state.shape[:2], len(weight)).mT
     y, state = causal_conv_with_state(samples, weight, bias, past, activation=activation, dilation=dilation)
     return y.mT.reshape(x.shape), state.mT.reshape(len(x), state.shape[2], *x.shape[2:])
 

@@ -76,7 +76,7 @@ def word_conv_embedding(
         raise invalid(f"filters of shape {list(w.shape)} do not fit words of shape {list(words.shape)}")
     require_within("the characters", words, len(table) - 1)
     windows = sliding_window_view(widened(table[words]), w.shape[2], axis=1)
-    responses = np.tanh(np.tensordot(windows, widened(w)[:, 0], [(3, 2), (1, 2)]) + widened(bias))
+    responses = np.tanh(np.tensordot(windows, widened(w)[:, 0], ((3, 2), (1, 2))) + widened(bias))
     last_start = np.maximum((words > 0).sum(axis=1) - w.shape[2], 0)
     is_inside = np.arange(windows.shape[1]) <= last_start[:, None]
     peaks = responses.max(axis=1, where=is_inside[..., None], initial=-1)
