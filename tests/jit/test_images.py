@@ -113,6 +113,13 @@ def test_a_buffer_is_written_in_place_only_if_it_fits(image, expected, misfit):
     assert [y.tobytes() for y in outputs] == expected
 
 
+def test_a_run_that_may_be_abandoned_leaves_the_buffers_alone(image, expected, monkeypatch):
+    monkeypatch.setattr(loader.program, "LONG_STEP", 1)
+    buffers = [np.zeros((150, 200), np.float32) for _ in expected]
+    outputs = program_of(image).run_into([X], sizes_of(image, len(X)), None, buffers)
+    assert [y.tobytes() for y in outputs] == expected and not np.any(buffers)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_code_is_never_writable_and_goes_with_its_program(image):
     def permissions():

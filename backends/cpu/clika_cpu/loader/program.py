@@ -87,13 +87,9 @@ class NativeProgram:
     ) -> list[Any]:
         call = self._calls.get(id(sizes)) or self._sized_call(sizes)
         memory, needed = self._memory, call.arena_bytes
-        if buffers is not None:
-            outputs = [
-                x
-                if isinstance(x, np.ndarray) and x.shape == shape and x.dtype == dtype and x.flags.carray
-                else memory.output(shape, dtype, size)
-                for x, (shape, dtype, size) in zip(buffers, call.outputs, strict=True)
-            ]
+        # A walk that Ctrl-C abandons goes on for a while, and must not write to the caller's memory meanwhile.
+        if buffers is not None and call.walk is self._walk:
+            outputs = self._outputs_in(buffers, call)
         elif call.small_outputs is None:
             outputs = list(itertools.starmap(memory.output, call.outputs))
         else:
@@ -122,6 +118,18 @@ class NativeProgram:
 
     __call__ = run_into
 
+    def _outputs_in(self, buffers: Sequence[Any], call: SizedCall) -> list[Array]:
+        """The buffers that fit, and fresh arrays for the rest. None fits an output that a loop may yet resize."""
+        if self._stacks:
+            resized = set(itertools.chain(*self._stacks.values()))
+            buffers = [None if position in resized else x for position, x in enumerate(buffers)]
+        return [
+            x
+            if isinstance(x, np.ndarray) and x.shape == shape and x.dtype == dtype and x.flags.carray
+            else self._memory.output(shape, dtype, size)
+            for x, (shape, dtype, size) in zip(buffers, call.outputs, strict=True)
+        ]
+
     def _sized_call(self, sizes: Mapping[str, int]) -> SizedCall:
         contents, call = self._contents, SizedCall()
         call.sizes = sizes
@@ -129,11 +137,10 @@ class NativeProgram:
         call.address = values.buffer_info()[0]
         call.arena_bytes = RESERVED_BYTES + values[contents["arena_bytes"]]
         value_at = values.__getitem__
-        call.outputs = [
-            (tuple(map(value_at, shape)), dtype, values[size]) for shape, dtype, size in contents["outputs"]
-        ]
-        are_small = values[contents["largest_output_bytes"]] < REUSED_BYTES
-        call.small_outputs = [output[:2] for output in call.outputs] if are_small else None
+        forms = [(tuple(map(value_at, shape)), dtype, values[size]) for shape, dtype, size in contents["output_forms"]]
+        call.outputs, call.small_outputs = list(map(forms.__getitem__, contents["outputs"])), None
+        if values[contents["largest_output_bytes"]] < REUSED_BYTES:
+            call.small_outputs = list(map([form[:2] for form in forms].__getitem__, contents["outputs"]))
         call.walk = self._walk
         if values[contents["most_operations"]] >= LONG_STEP:
             call.walk = functools.partial(walk_aside, self._walk, (values, self._table, self._code, contents))

@@ -3,7 +3,8 @@
 - `code` and `scheduler`: linked machine code. The first has the kernels, and the second is the same in every image.
 - `table`, `relocations` and `weights`: the entries, which of their words need an address, and the arrays addressed.
 - `sizes`: the program that computes a run's values.
-- `outputs`, `arena_bytes`, `largest_output_bytes`, `most_operations` and `costs`: positions in those values.
+- `output_forms`, `arena_bytes`, `largest_output_bytes`, `most_operations` and `costs`: positions in those values.
+- `outputs`: the number of each one's form. A decoder has many outputs, but few shapes and types.
 - `order`: for each step as the table numbers it, its place in the image's `steps`.
 - `regions`: the first step of each If, Loop and Scan, with the step that follows it.
 - `stacks` and `byte_limit`: the steps that resize outputs, with the positions of those, and how far a run may grow.
@@ -62,6 +63,7 @@ def write_image(
             table.call_several(number, scheduler_code["exports"]["chained" if entry.is_chain else "together"], calls)
 
     outputs = [_output(value, sizes) for value in partition.outputs]
+    forms = {form: number for number, form in enumerate(dict.fromkeys(outputs))}
     output_bytes = [size for *_, size in outputs]
     costs = [sizes.dim(cost) for entry in entries for cost in (entry.flops, entry.bytes)]
     # Copies and casts come first, since a node is reported by the last step that has it.
@@ -70,7 +72,8 @@ def write_image(
         "code": code,
         "scheduler": scheduler_code,
         **table.contents(),
-        "outputs": outputs,
+        "output_forms": list(forms),
+        "outputs": [forms[output] for output in outputs],
         "largest_output_bytes": sizes.largest(output_bytes),
         "most_operations": sizes.largest(sizes.dim(count) for entry in entries for count in _operations(entry)),
         "costs": array.array("q", costs).tobytes(),
