@@ -3,6 +3,8 @@
 import enum
 from typing import Any
 
+from clika_core._printable import printable, printable_lines
+
 
 class Status(enum.Enum):
     """Why a call was refused."""
@@ -17,9 +19,11 @@ class Status(enum.Enum):
 
 
 class ClikaError(Exception):
-    """A refusal: `code` gives its kind, and the message names the cause."""
+    """A refusal: `code` gives its kind, and `message` names the cause, with any control characters escaped."""
 
     def __init__(self, code: Status, message: str) -> None:
+        # Only an internal fault quotes something of several lines, such as a compiler's log.
+        message = printable_lines(message) if code is Status.INTERNAL else printable(message)
         super().__init__(message)
         self.code = code
         self.message = message

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clika_core._errors import invalid
+from clika_core._printable import printable
 
 Array = NDArray[Any]
 PRECISIONS = ("exact", "bf16", "fp16", "tf32")
@@ -42,7 +43,7 @@ class TensorSpec:
             sizes = (name or "?" if d < 0 else str(d) for d, name in zip(self.dims, self.dim_names, strict=True))
             shape = f"[{', '.join(sizes)}]"
         element = f"{'string' if self.dtype == object else self.dtype or '?'}{shape}"
-        return f"{self.name}: {element if self.kind == 'tensor' else f'{self.kind} of {element}'}"
+        return printable(f"{self.name}: {element if self.kind == 'tensor' else f'{self.kind} of {element}'}")
 
 
 class Layout(enum.Enum):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._frontend.files.reading import Source
@@ -36,7 +37,8 @@ def infer(
 
     Each actor serves one graph, with as many threads as it has CPUs, and on CUDA if it has a GPU. Without `actors`,
     the pool grows with the work. An input reads the column of its name, unless `columns` maps it to another.
-    `keep` names the dataset's own columns that stay; by default all do.
+    `keep` names the dataset's own columns that stay; by default all do. A column of lists is converted to the input's
+    type, and the lists of a batch must have one shape. Any other column must have that type already.
     """
     try:
         import ray
@@ -91,10 +93,16 @@ class _Inference:
         keep = list(batch) if self._job.keep is None else self._job.keep
         if missing := [column for column in (*self._job.columns.values(), *keep) if column not in batch]:
             raise invalid(f"the dataset has no column {missing[0]!r}; its columns are {list(batch)}")
-        results = self._graph.run({name: batch[column] for name, column in self._job.columns.items()})
+        results = self._graph.run({name: _as_input(batch[column]) for name, column in self._job.columns.items()})
         outputs, rows = dict(zip(self._graph.output_names, results, strict=True)), len(next(iter(batch.values())))
         for name, result in outputs.items():
             shape = list(result.shape) if hasattr(result, "shape") else [len(result or ())]
             if shape[:1] != [rows]:
                 raise invalid(f"output {name!r} has the shape {shape}, not one entry for each of {rows} rows")
         return {column: batch[column] for column in keep} | outputs
+
+
+def _as_input(column: Any) -> Any:
+    """Ray gives a column of lists as an object array of rows. As nested lists, a run stacks and converts them."""
+    is_nested = isinstance(column, np.ndarray) and column.dtype == object
+    return [_as_input(row) for row in column] if is_nested else column

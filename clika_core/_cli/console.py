@@ -13,14 +13,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from clika_core._printable import printable
+
 _T = TypeVar("_T")
 # So that a table in a file or a pipe keeps each row on one line.
 _UNBOUNDED_WIDTH = 10_000
-
-
-def printable(text: object) -> str:
-    """With escapes in the place of line breaks, terminal control codes and other invisible characters."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def say(text: object = "") -> None:

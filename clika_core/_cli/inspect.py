@@ -10,6 +10,7 @@ from clika_core._cli.options import AsJson, DeviceName, Model
 from clika_core._errors import ClikaError, Status
 from clika_core._frontend.files.traversal import graphs_within, tensors_of
 from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._printable import printable
 from clika_core._types import CompileOptions, TensorSpec
 
 _FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
@@ -66,7 +67,9 @@ def _print(facts: dict[str, Any], model: OnnxModel) -> None:
     print_table(["", ""], [(name, text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)) for name, text in rows])
     for title, specs in ("input", model.inputs()), ("output", model.outputs()):
         say()
-        print_table([title, "type"], [(spec.name, str(spec).removeprefix(f"{spec.name}: ")) for spec in specs])
+        print_table(
+            [title, "type"], [(spec.name, str(spec).removeprefix(f"{printable(spec.name)}: ")) for spec in specs]
+        )
     say()
     print_table(["operator", ">count"], facts["operators"].items())
     say()

@@ -10,8 +10,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
-from clika_core._cli.console import duration, printable
+from clika_core._cli.console import duration
 from clika_core._cli.steps import TimedStep, total_seconds
+from clika_core._printable import printable
 
 Point = tuple[float, float]
 

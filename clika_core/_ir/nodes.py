@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from clika_core._ir.dims import Dim, Shape
+from clika_core._printable import printable
 from clika_core._types import Array
 
 
@@ -29,7 +30,7 @@ class Value:
         return cls(name, array.dtype, array.shape, array)
 
     def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}{'[...]' if self.shape is None else list(self.shape)}"
+        return f"{printable(self.name)}: {self.dtype}{'[...]' if self.shape is None else list(self.shape)}"
 
 
 @attrs.define(eq=False, repr=False)
@@ -66,7 +67,7 @@ class Node:
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
     def __repr__(self) -> str:
-        return f"{self.operator} node {self.name!r}"
+        return f"{printable(self.operator)} node {self.name!r}"
 
 
 def sizes_in(value: Value) -> list[Dim]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from clika_core._printable import printable
+
 
 @attrs.frozen
 class NodePlacement:
@@ -38,8 +40,9 @@ class PlacementReport:
         return iter(self.nodes)
 
     def __str__(self) -> str:
-        rows = [("node", "operator", "device", "kernel", "reason"), *map(attrs.astuple, self.nodes)]
+        cells = ([*map(printable, attrs.astuple(node))] for node in self.nodes)
+        rows = [["node", "operator", "device", "kernel", "reason"], *cells]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines += [f"transfer {move.value}: {move.source} -> {move.destination}" for move in self.transfers]
+        lines += [f"transfer {printable(move.value)}: {move.source} -> {move.destination}" for move in self.transfers]
         return "\n".join(lines)

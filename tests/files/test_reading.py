@@ -273,17 +273,28 @@ def test_one_descriptor_for_many_tensors(tmp_path):
     assert targets.count(str((tmp_path / "weights.bin").resolve())) == 1
 
 
-def test_hub_address_fetches_the_external_data_too(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("repository", "kind", "revision"),
+    [
+        ("org/repo", "model", None),
+        ("org/repo@v1", "model", "v1"),
+        ("models/org/repo@refs/pr/1", "model", "refs/pr/1"),
+        ("org/repo@refs%2Fpr%2F1", "model", "refs/pr/1"),
+        ("datasets/org/repo@team%2Fbranch", "dataset", "team/branch"),
+        ("spaces/org/repo", "space", None),
+    ],
+)
+def test_hub_address_fetches_the_external_data_too(tmp_path, monkeypatch, repository, kind, revision):
     external_model(tmp_path / "onnx")
     requests = []
 
-    def download(repository, name, revision):
-        requests.append((repository, name, revision))
+    def download(repository, name, revision, repo_type):
+        requests.append((repository, name, revision, repo_type))
         return str(tmp_path / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    np.testing.assert_array_equal(weight_of("hf://org/repo@v1/onnx/m.onnx"), W)
-    assert requests == [("org/repo", "onnx/m.onnx", "v1"), ("org/repo", "onnx/weights.bin", "v1")]
+    np.testing.assert_array_equal(weight_of(f"hf://{repository}/onnx/m.onnx"), W)
+    assert requests == [("org/repo", f"onnx/{name}", revision, kind) for name in ("m.onnx", "weights.bin")]
 
 
 @pytest.mark.parametrize(
@@ -305,9 +316,13 @@ def test_hub_failures(monkeypatch, error, status, cause):
 
 
 def test_hub_needs_a_full_address_and_its_extra(monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    for address in "hf://", "hf://org", "hf://org/repo", "hf://org/repo/", "hf://org/repo@/m.onnx":
+        with refused(INVALID, "hf://ORG/REPO/PATH"):
+            read_model(address)
+    with refused(INVALID, "buckets"):
+        read_model("hf://buckets/org/store/m.onnx")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with refused(INVALID, "hf://ORG/REPO/PATH"):
-        read_model("hf://org/repo")
     with refused(clika.Status.UNAVAILABLE, r"clika\[hub\]"):
         read_model("hf://org/repo/m.onnx")
 

@@ -11,7 +11,7 @@ from support.model_files import normal, write
 from support.models import refused
 
 import clika_core as clika
-from clika_core.ray import _Job, infer
+from clika_core.ray import _as_input, _Job, infer
 
 WEIGHTS = normal(4, 3)
 PRIVATE = {
@@ -78,6 +78,34 @@ def test_refusals(ray, model, tmp_path):
         infer(dataset, total, actors=1).take_all()
     with pytest.raises(Exception, match="no backend 'abacus'"):
         infer(dataset, total, actors=1, device="abacus").take_all()
+
+
+@pytest.mark.ray
+def test_parquet_columns_of_lists(ray, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    x = normal(10, 4)
+    columns = {
+        "plain": pa.array(x.tolist(), pa.list_(pa.float32())),
+        "fixed": pa.array(x.tolist(), pa.list_(pa.float32(), 4)),
+        "doubles": pa.array(x.tolist()),
+        "nested": pa.array(x.reshape(10, 2, 2).tolist(), pa.list_(pa.list_(pa.float32(), 2))),
+    }
+    pyarrow.parquet.write_table(pa.table(columns | {"id": range(10)}), tmp_path / "rows.parquet")
+    text = """(float[n, 4] plain, float[n, 4] fixed, float[n, 4] doubles, float[n, 2, 2] nested) => (float[n, 4] y) {
+        flat = Flatten(nested)  y = Sum(plain, fixed, doubles, flat)
+    }"""
+    dataset, model = ray.data.read_parquet(str(tmp_path / "rows.parquet")), write(text, tmp_path / "sum.onnx")
+    rows = sorted(infer(dataset, model, batch_size=4, actors=1).take_all(), key=lambda row: row["id"])
+    np.testing.assert_allclose([row["y"] for row in rows], 4 * x, rtol=1e-6)
+
+
+@pytest.mark.parametrize("second", [normal(3), None])
+def test_a_list_of_another_length_or_a_missing_one_is_refused(model, second):
+    column = np.array([normal(4), second], object)
+    with refused(clika.Status.INVALID_ARGUMENT, "input 'x' must be a tensor of float32"):
+        clika.load(model, jit=False).run([_as_input(column)])
 
 
 @pytest.mark.ray

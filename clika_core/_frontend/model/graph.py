@@ -16,6 +16,7 @@ from clika_core._frontend.model.building import Operator, make_node
 from clika_core._frontend.model.conversions import Dims, declare, from_spec, to_tensor
 from clika_core._frontend.model.copying import copy_model
 from clika_core._frontend.model.pool import ValueLike, ValuePool, check_unused, copy_stages
+from clika_core._printable import printable_lines
 from clika_core._types import TensorSpec
 
 # A pair that the runtimes of the last years all read.
@@ -77,7 +78,7 @@ class Graph:
         raise invalid("a Graph is duplicated only by clone(); to pickle one, put it in an OnnxModel")
 
     def __str__(self) -> str:
-        return str(self._graph)
+        return printable_lines(self._graph)
 
     @property
     def ir_graph(self) -> ir.Graph:

@@ -2,6 +2,8 @@
 
 import attrs
 
+from clika_core._printable import printable
+
 
 @attrs.frozen(kw_only=True)
 class OptimizeReport:
@@ -28,7 +30,7 @@ class OptimizeReport:
             if name in self.failures:
                 error = self.failures[name]
                 row += f"  undone: {type(error).__name__}: {' '.join(str(error).split())}"
-            lines.append(row)
+            lines.append(printable(row))
         ending = "converged" if self.converged else "stopped without converging"
         rounds = f"{self.iterations} iteration{'' if self.iterations == 1 else 's'}"
         lines.append(f"{self.nodes_before} nodes -> {self.nodes_after}, {ending} after {rounds}")
