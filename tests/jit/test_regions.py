@@ -70,7 +70,8 @@ def test_a_loop_stays_within_its_buffers(width):
 
 @pytest.mark.parametrize("trips", [1, 64, 65, 2**63 - 1])
 def test_stacks_grow_with_the_trips_taken_and_not_with_the_count(trips):
-    assert_native(EXITING, rows(300, trips), memory_limit=1 << 20)
+    with compiling_for(HOST):
+        assert_native(EXITING, rows(300, trips), memory_limit=1 << 20)
 
 
 def test_growing_stacks_are_held_to_the_memory_limit():

@@ -16,7 +16,7 @@ from clika_cpu import loader
 from clika_cpu.jit import compiler
 from clika_cpu.jit.image import writer
 from clika_cpu.jit.target import Target
-from clika_cpu.loader.layout import RESERVED_BYTES, Header, Outcome
+from clika_cpu.loader.layout import RESERVED_BYTES, Header, Outcome, Table
 
 # As floats these bytes are NaN, so that reading them spoils a result too.
 CANARY = 0xFF
@@ -85,15 +85,17 @@ def fence(program, partition):
     def fenced_walk(values, arrays, first, times):
         (arena, *tensors), count = arrays, len(partition.inputs)
         gaps = gaps_in(plan, call_at(program, values).sizes)
-        for at_end in (False, True):
+        goes_on = first != Table.FIRST_ENTRY  # A loop stopped to have its stacks resized or its log read.
+        for at_end in (True,) if goes_on else (False, True):
             copies = [Fenced(tensor, at_end) for tensor in tensors]
             slots = arena[RESERVED_BYTES:][: gaps[-1].stop]
             for untouched in (slots, *(copy.array.reshape(-1).view(np.uint8) for copy in copies[count:])):
-                untouched[:] = CANARY
+                untouched[: 0 if goes_on else None] = CANARY
             moved = (arena, *(copy.array for copy in copies))
-            outcome = walk(values, moved, first, times)
-            while outcome == Outcome.PAUSED:
-                outcome = walk(values, moved, int(arena[:GAP].view(np.int64)[Header.RESUME]), times)
+            log = times if at_end else 0
+            outcome = walk(values, moved, first, log)
+            while outcome == Outcome.PAUSED and not log:
+                outcome = walk(values, moved, int(arena[:GAP].view(np.int64)[Header.RESUME]), 0)
             assert all((slots[gap] == CANARY).all() for gap in gaps), "a write outside an arena slot"
             assert all((copy.canaries == CANARY).all() for copy in copies), "a write outside a tensor"
             assert [copy.array.tobytes() for copy in copies[:count]] == [x.tobytes() for x in tensors[:count]]
