@@ -29,7 +29,7 @@ def analyze(model: ir.Model) -> dict[ir.Value, Value]:
 def _certain_spec(value: ir.Value) -> TensorSpec:
     """An input that is declared with rank 0 may be given any shape."""
     spec = spec_of(value)
-    return attrs.evolve(spec, dims=spec.dims or None)
+    return spec if spec.dims else attrs.evolve(spec, dims=None)
 
 
 def declare_outputs(model: ir.Model) -> None:

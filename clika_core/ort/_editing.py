@@ -81,7 +81,7 @@ def _check_external_initializers(graph: ir.Graph, arrays: Mapping[str, Array]) -
     for name, array in arrays.items():
         if (tensor := stored.get(name)) is None:
             raise Fail(f"add_external_initializers names {name!r}, which is no initializer of the model")
-        _check_fits(name, array, tensor.dtype, tensor.shape.numpy())
+        _check_fits(name, array, tensor.dtype, tuple(tensor.shape.numpy()))
 
 
 def _replace_constants(graph: ir.Graph, arrays: Mapping[str, Array]) -> None:
@@ -89,10 +89,11 @@ def _replace_constants(graph: ir.Graph, arrays: Mapping[str, Array]) -> None:
     for inner in graphs_within(graph):
         constants = [value for node in inner if node.op_type == "Constant" for value in node.outputs]
         for value in (*inner.initializers.values(), *constants):
-            if value.name not in arrays or (old := ir.convenience.get_const_tensor(value)) is None:
+            name = value.name or ""
+            if name not in arrays or (old := ir.convenience.get_const_tensor(value)) is None:
                 continue
-            array = arrays[value.name]
-            _check_fits(value.name, array, old.dtype, array.shape)
+            array = arrays[name]
+            _check_fits(name, array, old.dtype, array.shape)
             if (node := value.producer()) is None:
                 value.const_value = ir.Tensor(array, old.dtype)
             else:

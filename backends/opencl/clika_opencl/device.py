@@ -195,7 +195,7 @@ class OpenCLDevice(Accelerator):
             done = self.mark()
             for tensor in elsewhere:
                 tensor.add_event(done)
-            for queue in {tensor.queue for tensor in elsewhere} - {None}:
+            for queue in {tensor.queue for tensor in elsewhere if tensor.queue is not None}:
                 cl.enqueue_barrier(queue, [done])
 
 

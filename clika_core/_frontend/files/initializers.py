@@ -30,8 +30,10 @@ def read_initializers(
     tensors: dict[str, ir.TensorProtocol] = {}
     for name, proto in stored:
         try:
-            is_dense = isinstance(proto, onnx.TensorProto)
-            tensor = (read_tensor if is_dense else read_sparse_tensor)(proto, external)  # type: ignore[operator]
+            if isinstance(proto, onnx.TensorProto):
+                tensor = read_tensor(proto, external)
+            else:
+                tensor = read_sparse_tensor(proto, external)
         except ClikaError as error:
             if name in used() or not _lacks_its_data(proto, error):
                 raise
