@@ -1,4 +1,4 @@
-"""The JIT: generates vector code for the loop IR, and runs it on a native step table and worker pool."""
+"""The JIT: generates vector code for the loop IR, and links it into images for `clika_cpu.loader`."""
 
 import sys
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import ClassVar
 
 import attrs
@@ -102,7 +103,8 @@ def declines(node: Node, device: Device) -> str | None:
 def compile_partition(partition: Partition) -> ProgramImage:
     """An image for `loader.ensembles`, of nodes whose endings need numpy."""
     tensors: list[Value | None] = list(partition.inputs)
-    ensembles, steps = [], []
+    ensembles = []
+    steps: list[tuple[str, Sequence[Node]]] = []
     for node in partition.nodes:
         forest, finish = _parse(node)
         del _parsed[node]

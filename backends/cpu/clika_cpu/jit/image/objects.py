@@ -17,6 +17,7 @@ from clika_cpu.loader.system import processor_count, require_memory
 
 # Writing and parsing a kernel's IR takes a sixth of its time and holds the GIL, so more threads would wait.
 MAX_THREADS = 8
+IDLE_SECONDS = 5
 # LLVM aborts the process when an allocation fails, so the room for it is checked first. These are generous bounds.
 MODULE_BYTES, BYTES_PER_CHARACTER = 16 << 20, 256
 #: A thread's stack, the address space that malloc reserves for the thread, and the modules that it may be given.
@@ -89,9 +90,11 @@ class _Helpers:
                 thread.join()
 
     def _serve(self, machine: Any) -> None:
-        while emission := self.waiting.get():
-            self._run(emission, machine)
-        self.waiting.put(None)
+        # A Ctrl-C may cut `stop` short, and a helper that waited for ever would keep the process from exiting.
+        with contextlib.suppress(queue.Empty):
+            while emission := self.waiting.get(timeout=IDLE_SECONDS):
+                self._run(emission, machine)
+            self.waiting.put(None)
         _idle_machines[self._target].append(machine)
 
     def _run(self, emission: _Emission, machine: Any) -> None:
