@@ -82,7 +82,8 @@ def _onnxruntime(source: str, feeds: dict[str, Any], threads: int) -> Callable[[
     native = {n: x.astype(x.dtype.newbyteorder("=")) if isinstance(x, np.ndarray) else x for n, x in feeds.items()}
     try:
         with working("Loading ONNX Runtime"):
-            session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+            # Its fallback would print an error, with the model's names unescaped.
+            session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"], enable_fallback=0)
             session.run(None, native)
     except Exception as error:  # Its errors have no base class of their own.
         raise ClikaError(Status.UNAVAILABLE, f"ONNX Runtime cannot run this model: {error}") from error

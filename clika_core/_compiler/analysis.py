@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import attrs
 import onnx_ir as ir
 
 from clika_core._compiler.flat import Scope
-from clika_core._compiler.tracing import Tracer
+from clika_core._compiler.tracing import Tracer, certain_part
 from clika_core._errors import ClikaError
 from clika_core._frontend.files.specs import spec_of
 from clika_core._ir.dims import TooComplex
 from clika_core._ir.nodes import Value
-from clika_core._types import TensorSpec
 from clika_core.ops._context import Context
 
 
@@ -19,17 +17,12 @@ def analyze(model: ir.Model) -> dict[ir.Value, Value]:
     """The type, symbolic shape and known elements of the main graph's values; empty for an invalid model."""
     scope = Scope(model.opset_imports)
     graph = scope.convert(model.graph, {value.name or "" for value in model.graph.inputs})
+    specs = [certain_part(spec_of(value)) for value in model.graph.inputs]
     try:
-        trace = Tracer(Context(sound=True), {}).trace(graph, [_certain_spec(value) for value in model.graph.inputs])
+        trace = Tracer(Context(sound=True), {}).trace(graph, specs)
     except (ClikaError, TooComplex):
         return dict(scope.values)
     return {source: trace.values.get(value, value) for source, value in scope.values.items()}
-
-
-def _certain_spec(value: ir.Value) -> TensorSpec:
-    """An input that is declared with rank 0 may be given any shape."""
-    spec = spec_of(value)
-    return spec if spec.dims else attrs.evolve(spec, dims=None)
 
 
 def declare_outputs(model: ir.Model) -> None:

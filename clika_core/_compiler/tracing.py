@@ -77,8 +77,15 @@ class Tracer:
 
     def trace(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> Trace:
         self._context.read = self._read
+        before = self._context.snapshot()
         try:
             return self._trace(graph, specs)
+        except ClikaError:
+            certain = [spec and certain_part(spec) for spec in specs]
+            if self._hints or certain == list(specs):
+                raise
+            self._context.restore(before)
+            return self._trace(graph, certain)
         finally:
             del self._context.read  # The cycle would keep the weights of a closed graph until a full collection.
 
@@ -377,6 +384,11 @@ class _Inside:
         if self._tracer._origins[outer][: len(self._path) + 1] == (*self._path, REGION):
             raise Undecided
         return outer
+
+
+def certain_part(spec: TensorSpec) -> TensorSpec:
+    """A declared rank of 0 is only a good guess, since such an input may be given any shape."""
+    return spec if spec.dims else attrs.evolve(spec, dims=None)
 
 
 def _claim_of(spec: TensorSpec | None) -> schemas.Claim:

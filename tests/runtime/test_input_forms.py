@@ -37,6 +37,20 @@ def test_an_input_of_rank_0_takes_any_shape(nodes, jit):
         equal(graph.run(feed), run_elsewhere(proto, feed))
 
 
+@pytest.mark.parametrize("node", ["Reshape(s, sizes)", "CumSum(s, axis)", "PRelu(s, w)"])
+def test_a_model_that_could_not_take_a_scalar_loads(node):
+    proto = model(f"(float s) => (float[] y) {{ y = {node} }}", sizes=[3, 2], axis=1, w=floats(3))
+    graph, feed = clika.load(proto), {"s": floats(2, 3)}
+    with refused("INVALID_ARGUMENT", "node 'y'"):
+        graph.run([1.0])
+    equal(graph.run(feed), run_elsewhere(proto, feed))
+
+
+def test_a_fault_that_no_shape_could_mend_is_still_refused_at_load():
+    with refused("INVALID_ARGUMENT", "node 'a'"):
+        clika.load(model("(float s) => (float[] y) { a = Add(v, w)  y = Mul(a, s) }", v=floats(2), w=floats(3)))
+
+
 def test_the_shape_of_an_input_of_rank_0_is_not_folded():
     graph = clika.load(model("(float s) => (int64[] shape, int64 size) { shape = Shape(s)  size = Size(s) }"))
     for x in np.asarray(floats()), floats(1), floats(2, 3):
