@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from clika_core._errors import invalid
+from clika_core._frontend.files.traversal import nodes_within
 from clika_core._frontend.model.onnx_model import OnnxModel
 from clika_core._types import Array
 
@@ -90,8 +91,8 @@ def seeded(model: OnnxModel) -> OnnxModel:
     return copy
 
 
-def random_nodes(graph: ir.Graph) -> list[ir.Node]:
-    return [node for node in graph.all_nodes() if node.op_type in _RANDOM and not node.domain]
+def random_nodes(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    return [inner for node in nodes for inner in nodes_within(node) if inner.op_type in _RANDOM and not inner.domain]
 
 
 def ir_graph_of(model: OnnxModel) -> ir.Graph:
