@@ -1,8 +1,9 @@
-"""Run many random graphs against the numpy kernels, and print a small reproducer for each failure.
+"""Run many random graphs against a float64 evaluation, and print a small reproducer for each failure.
 
     python tests/differential/soak.py --graphs 20000 --seed 0 --device cpu
 
 Graph i has the seed SEED + i, so `--graphs 1 --seed N` repeats a failure. A crash costs one graph.
+A third of the graphs are float16, and three in ten have outliers, zeros and fill values in their inputs.
 """
 
 import argparse
@@ -33,10 +34,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-failures", type=int, default=100)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--no-jit", action="store_true", help="on the CPU, test the numpy kernels")
     parser.add_argument("--plugin", action="append", default=[], help="a module with hooks to register")
     parser.add_argument("--recipe", action="append", default=[], choices=RECIPES, help="build from these only")
     arguments = parser.parse_args()
-    settings = Settings(device=arguments.device, cpu_fallback=True, plugins=arguments.plugin, timeout=600)
+    settings = Settings(
+        device=arguments.device, cpu_fallback=True, jit=not arguments.no_jit, plugins=arguments.plugin, timeout=600
+    )
     outcomes, console = Counter(), Console(stderr=True)
     seeds = range(arguments.seed, arguments.seed + arguments.graphs)
     with contextlib.closing(Child(settings)) as child:

@@ -1,4 +1,4 @@
-"""Optimized and compiled random graphs agree with the numpy kernels. soak.py runs many more of them."""
+"""Optimized and compiled random graphs agree with a float64 evaluation. soak.py runs many more of them."""
 
 import attrs
 import numpy as np
@@ -15,7 +15,7 @@ from clika_core.conformance._comparison import Mismatch
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_jit_agrees_with_numpy(recipe):
+def test_the_jit_agrees_with_float64(recipe):
     agrees(Settings(device="cpu"), recipe, examples=4)
 
 

@@ -1,4 +1,4 @@
-"""How far a correct implementation may be from the numpy kernels, element by element.
+"""How far a correct implementation may be from a float64 evaluation of each node, element by element.
 
 Each value carries a radius, which grows from node to node by the operator's own sensitivity and rounding. So a sum
 that cancels keeps the error of its terms, and a Floor is held to the exact answer except right next to a step. An
@@ -25,6 +25,15 @@ class Ball(NamedTuple):
     def exact(cls, value):
         return cls(value, np.zeros(value.shape))
 
+    def stored_as(self, dtype):
+        """Rounded to a narrower float type: the radius reaches whatever the values within it round to."""
+        if dtype == self.value.dtype:
+            return self
+        with np.errstate(all="ignore"):
+            value = self.value.astype(dtype)
+            radius = np.maximum(*(distance(end.astype(dtype), value) for end in _both_ends(self)))
+        return Ball(value, np.where(self.radius == OPEN, OPEN, radius))
+
     @property
     def size(self):
         """The magnitudes of the finite elements."""
@@ -40,8 +49,8 @@ def is_float(array):
 
 
 def unit(count, dtype):
-    """The relative error of `count` roundings on each side. float16 may be computed in float32 and rounded once."""
-    return count * float(np.finfo(np.promote_types(dtype, np.float32)).eps) + float(np.finfo(dtype).eps)
+    """The relative error of `count` roundings on each side, and of the result's own."""
+    return (count + 1) * float(np.finfo(dtype).eps)
 
 
 def distance(a, b):
@@ -142,8 +151,10 @@ def at_the_corners(call, y, *inputs):
 
 
 def _ends(x):
-    if not x.radius.any():
-        return [x.value]
+    return _both_ends(x) if x.radius.any() else [x.value]
+
+
+def _both_ends(x):
     if not is_float(x.value):
         limits = np.iinfo(x.value.dtype)
         return [np.clip(x.value + way * x.radius, limits.min, limits.max).astype(x.value.dtype) for way in (-1, 1)]
@@ -159,8 +170,7 @@ def cast(call, y, x):
         limits = np.iinfo(y.dtype)
         fits = (wide(x.value) - x.radius > limits.min - 1) & (wide(x.value) + x.radius < limits.max)
         return np.where(fits, radius, OPEN)
-    # Inside one kernel, a value may be held in a wider type than its own.
-    return radius + x.radius if is_float(y) else radius
+    return radius
 
 
 @rule("QuantizeLinear")

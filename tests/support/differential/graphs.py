@@ -58,7 +58,7 @@ class RandomGraph:
         return list(dict.fromkeys(x for call in self.calls for x in call.inputs if x and x not in made))
 
     def feeds(self, run):
-        return {x.name: x.balls[run].value for x in self.sources if not x.is_constant}
+        return {x.name: x.stored(run).value for x in self.sources if not x.is_constant}
 
     def model(self):
         nodes = [
@@ -69,7 +69,7 @@ class RandomGraph:
         ]
         inputs = [self._declare(x, map(self._size, x.shape)) for x in self.sources if not x.is_constant]
         outputs = [self._declare(y, [None] * y.rank) for y in self.outputs]
-        weights = [onnx.numpy_helper.from_array(x.balls[0].value, x.name) for x in self.sources if x.is_constant]
+        weights = [onnx.numpy_helper.from_array(x.stored(0).value, x.name) for x in self.sources if x.is_constant]
         graph = helper.make_graph(nodes, "random", inputs, outputs, weights)
         return helper.make_model(graph, ir_version=11, opset_imports=[helper.make_opsetid("", self.opset)])
 
@@ -94,7 +94,7 @@ class RandomGraph:
                 with settings.load(self.model()) as graph:
                     for run in self.runs:
                         for y, found in zip(self.outputs, graph.run(self.feeds(run)), strict=True):
-                            if difference := _difference(found, y.balls[run]):
+                            if difference := _difference(found, y.stored(run)):
                                 return f"wrong: {y.name} in run {run}: {difference}"
         except Exception as error:
             return f"{getattr(error, 'code', type(error).__name__)}: {error}"
@@ -118,7 +118,8 @@ class RandomGraph:
             others = [other for other in self.calls if other is not call]
             kept = [y for y in self.outputs if y not in call.outputs]
             exposed = [x for x in call.inputs if x not in kept and any(x in other.outputs for other in others)]
-            if outputs := kept + (exposed if kept != self.outputs else []):
+            outputs = kept + (exposed if kept != self.outputs else [])
+            if outputs and all(y.survives_storage for y in call.outputs if any(y in other.inputs for other in others)):
                 # A node's results are cut off as inputs, which have exactly the values that were computed.
                 yield self._with(others, list(dict.fromkeys(outputs)))
         if len(self.runs) > 1:
@@ -137,7 +138,7 @@ class RandomGraph:
         constants = [x for x in self.sources if x.is_constant]
         model.graph.ClearField("initializer")
         lines = [f"opset {self.opset}", onnx.printer.to_text(model.graph)]
-        lines += [f"constant {x.name}: {_describe(x.balls[0].value)}" for x in constants]
+        lines += [f"constant {x.name}: {_describe(x.stored(0).value)}" for x in constants]
         lines += [f"run {run}, {name}: {_describe(x)}" for run in set(self.runs) for name, x in self.feeds(run).items()]
         return "\n".join(lines)
 
@@ -161,7 +162,7 @@ def _difference(found, ball):
 
 
 def check(graph, settings):
-    """Raise a Mismatch with a reproducer unless the device, optimized and not, agrees with the numpy kernels."""
+    """Raise a Mismatch with a reproducer unless the device, optimized and not, agrees with a float64 evaluation."""
     for variant in (attrs.evolve(settings, optimize=optimize) for optimize in (False, True)):
         if graph.calls and graph.fault(variant):
             small = graph.reduced(variant)

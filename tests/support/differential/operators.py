@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import onnx
-from support.differential.builder import FLOATS, INTEGERS, is_static, least
+from support.differential.builder import INTEGERS, is_static, least
 
 RECIPES = {}
 SMOOTH = [
@@ -85,7 +85,7 @@ def integer_arithmetic(b):
 def comparison(b):
     x = b.pick("ffi")
     if x.dtype.kind == "f" and b.chance(0.2):
-        condition = b("IsNaN" if x.dtype == np.float16 else b.choice(["IsNaN", "IsInf"]), x)
+        condition = b("IsNaN" if x.dtype == np.float16 and b.opset < 20 else b.choice(["IsNaN", "IsInf"]), x)
     else:
         op = b.choice(["Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"])
         condition = b.either_way(op, x, b.partner(x) if b.chance(0.7) else 0)
@@ -100,7 +100,7 @@ def comparison(b):
 def casts(b):
     x = original = b.pick("ffib")
     for _ in range(b.between(1, 2)):
-        x = b("Cast", x, to=type_code(b.choice([*FLOATS[6:], *INTEGERS[1:], bool])))
+        x = b("Cast", x, to=type_code(b.choice([*b.floats[6:], *INTEGERS[1:], bool])))
     if b.chance(0.5):
         b("Cast", x, to=type_code(original.dtype))
 
@@ -233,7 +233,7 @@ def reduction(b):
     if b.chance(0.2):
         op, last = b.choice(["ArgMax", "ArgMin"]), b.between(0, 1)
         b(op, x, axis=b.axis(x), keepdims=b.between(0, 1), select_last_index=last)
-    elif b.chance(0.1) and x.dtype != np.float16:
+    elif b.chance(0.1) and (x.dtype != np.float16 or b.opset >= 14):
         b("CumSum", x, b.constant(b.axis(x)), exclusive=b.between(0, 1), reverse=b.between(0, 1))
     else:
         keepdims = b.between(0, 1)
@@ -311,6 +311,17 @@ def convolve(b, x):
 @recipe
 def convolution(b):
     epilogue(b, convolve(b, image(b)))
+
+
+@recipe
+def large_layer(b):
+    """Weights that stay in their own type, and enough channels for Winograd's method."""
+    if b.chance(0.5):
+        x = b.input([1, 48, *b.choice([(12, 12), (7, 20), ((9, 4, 13), 16)])])
+        y = b("Conv", x, b.weight([48, 48, 3, 3]), b.weight([48]), pads=[b.between(0, 1)] * 4)
+    else:
+        y = b("MatMul", b.input([b.size(), 130]), b.weight([130, 140]))
+    epilogue(b, y)
 
 
 def pool(b, x):

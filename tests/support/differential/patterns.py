@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from support.differential.bounds import distance
 from support.differential.builder import is_static, least
 from support.differential.operators import HUGE, activation, convolve, image, pool, recipe, type_code, window
 
@@ -162,6 +163,19 @@ def masked(b, scores):
     return scores
 
 
+def probabilities(b, scores):
+    """Exporters often cast around the softmax. A fused kernel may then leave the probabilities unrounded."""
+    op, axis = b.mostly("Softmax", "LogSoftmax"), b.mostly(-1, 3, -2)
+    if scores.dtype != np.float16 or b.chance(0.5):
+        return b(op, scores, axis=axis)
+    wide = b(op, b("Cast", scores, to=type_code(np.float32)), axis=axis)
+    narrow = b("Cast", wide, to=type_code(np.float16))
+    for run, (before, after) in enumerate(zip(wide.balls, narrow.balls, strict=True)):
+        reach = distance(before.value, after.value) + before.radius
+        narrow.balls[run] = after._replace(radius=np.maximum(after.radius, reach))
+    return narrow
+
+
 @recipe
 def attention(b):
     batch, length = b.choice([1, 2, (1, 3, 2)]), b.choice([1, 5, 17, (4, 1, 35), (7, 18, 1)])
@@ -179,7 +193,7 @@ def attention(b):
         past = b.choice([(0, 5, 6), (3, 0, 33), 2])
         k, v = (b("Concat", b.input([*y.shape[:2], past, y.shape[3]]), y, axis=-2) for y in (k, v))
     k, v = b("Transpose", share_heads(b, k, copies), perm=[0, 1, 3, 2]), share_heads(b, v, copies)
-    scale = b.mostly(width**-0.5, -0.5, b.constant(b.data([heads * copies, 1, 1], np.float32)))
+    scale = b.mostly(width**-0.5, -0.5, b.constant(b.data([heads * copies, 1, 1], b.float)))
     match b.choice(["before", "both", "after", "divide"]):
         case "before":
             scores = b("MatMul", b("Mul", q, scale), k)
@@ -189,18 +203,22 @@ def attention(b):
             scores = b.either_way("Mul", b("MatMul", q, k), scale)
         case _:
             scores = b("Div", b("MatMul", q, k), width**0.5)
-    weights = b(b.mostly("Softmax", "LogSoftmax"), masked(b, scores), axis=b.mostly(-1, 3, -2))
+    weights = probabilities(b, masked(b, scores))
     if b.chance(0.25):
-        weights = b("Where", b("IsNaN", weights), b.constant(b.mostly(0, 1), np.float32), weights)
+        weights = b("Where", b("IsNaN", weights), b.constant(b.mostly(0, 1), b.float), weights)
     y = b("MatMul", weights, v)
     if b.chance(0.6):
         b("Reshape", b("Transpose", y, perm=b.mostly([0, 2, 1, 3], [0, 2, 3, 1])), b.ints(0, 0, -1))
 
 
+def scale_type(b):
+    return b.float if b.opset >= 19 else np.dtype(np.float32)
+
+
 def quantization(b, dtype=None):
     dtype = dtype or b.choice([np.uint8, np.uint8, np.int8])
     zero_point = b.choice([0, 128 + np.iinfo(dtype).min, int(b.data([], dtype))])
-    return b.constant(b.choice([0.125, 0.02, 0.05, 0.3]), np.float32), b.constant(zero_point, dtype)
+    return b.constant(b.choice([0.125, 0.02, 0.05, 0.3]), scale_type(b)), b.constant(zero_point, dtype)
 
 
 def through_integers(b, x):
@@ -212,7 +230,7 @@ def through_integers(b, x):
 def quantized_weight(b, shape, axis):
     dtype, axis = b.mostly(np.int8, np.uint8), b.mostly(axis, 1 - axis)
     per = [shape[axis]] if b.chance(0.6) and shape[axis] > 1 else []
-    scale = b.constant(b.numbers.uniform(0.001, 0.004, per), np.float32)
+    scale = b.constant(b.numbers.uniform(0.001, 0.004, per), scale_type(b))
     zero_point = b.constant(b.mostly(np.zeros(per), b.data(per, dtype)), dtype)
     return b("DequantizeLinear", b.constant(b.data(shape, dtype)), scale, zero_point, axis=axis if per else None)
 
@@ -221,7 +239,7 @@ def quantized_weight(b, shape, axis):
 def quantized_layer(b):
     op = b.choice(["Conv", "Conv", "MatMul", "Add", "pool"])
     x = rows(b) if op == "MatMul" else image(b)
-    x = through_integers(b, x if x.dtype == np.float32 else b("Cast", x, to=type_code(np.float32)))
+    x = through_integers(b, x if x.dtype == scale_type(b) else b("Cast", x, to=type_code(scale_type(b))))
     filters = b.choice([1, 5, 16, 35])
     if op == "Conv":
         attributes, group = window(b, x), b.choice([1, 1, x.shape[1]])
@@ -230,7 +248,7 @@ def quantized_layer(b):
         bias = b(
             "DequantizeLinear",
             b.constant(b.numbers.integers(-999, 999, filters), np.int32),
-            b.constant(1e-3, np.float32),
+            b.constant(1e-3, scale_type(b)),
         )
         y = b(op, x, w, *[bias][: b.between(0, 1)], group=group, **attributes)
     elif op == "MatMul":
@@ -243,7 +261,7 @@ def quantized_layer(b):
 @recipe
 def dynamically_quantized_matmul(b):
     x, columns, dtype = (
-        b.input([b.size(), b.choice([3, 16, 37, 64])]),
+        b.input([b.size(), b.choice([3, 16, 37, 64])], np.float32),
         b.choice([1, 16, 35]),
         b.mostly(np.int8, np.uint8),
     )
