@@ -55,7 +55,9 @@ class Assigner:
             return None
         first = max(compilers, key=lambda compiler: compiler.priority)
         room = MAX_BODY_BYTES if self._memory_limit is None else min(self._memory_limit // 2, MAX_BODY_BYTES)
-        return RegionTarget(lambda node: self._on(self.device, node).worker is first, room)
+        return RegionTarget(
+            lambda node: self._on(self.device, node).worker is first, room, half_weights=first.half_weights
+        )
 
     def assign(self, node: Node) -> Assignment:
         first = self._on(self.device, node)

@@ -11,6 +11,7 @@ import numpy as np
 
 from clika_core._compiler import folding, schemas, shape_rules
 from clika_core._compiler.evaluate import evaluate_node
+from clika_core._compiler.half.weights import weights_behind
 from clika_core._compiler.regions.draft import Draft, RegionTarget
 from clika_core._compiler.regions.forms import FORMS, may_be_region
 from clika_core._compiler.regions.slices import MovingSlice
@@ -174,6 +175,9 @@ class Tracer:
     def _record(self, node: Node, claims: Sequence[schemas.Claim] | None) -> None:
         """Add a node to the trace, or to the body at hand. One without known shapes comes with `claims`."""
         if self._inside is not None:
+            if self._inside.target.half_weights:  # Their Casts come just before the node.
+                weights = weights_behind(self._inside.bodies[-1].nodes[-len(node.inputs) :])
+                node.inputs = [weights.get(value, value) for value in node.inputs]
             if claims is not None or not self._inside.target.takes(node):
                 raise Undecided
             self._inside.bodies[-1].nodes.append(node)

@@ -118,6 +118,19 @@ def test_a_tied_table_is_never_widened_whole(jit, optimize):
     np.testing.assert_allclose(y, np.maximum(table[ids], 0).astype(np.float64) @ table.T, rtol=1e-3, atol=1e-4)
 
 
+def test_a_loop_with_large_weights_is_compiled():
+    nodes, shape, constants = LAYERS["LSTM"]
+    models = twins(
+        f"""g (float16{list(shape)} x) => (float16[] z) {{
+            z = Loop(two, yes) <body = b (int64 i, bool c) => (bool d, float16[] y) {{ d = Identity(c) {nodes} }}> }}""",
+        two=np.array(2),
+        yes=np.array(True),
+        **constants,
+    )
+    half, _ = run_twins(models, [normal(*shape)])
+    assert half["Loop"].startswith("jit:")
+
+
 def test_a_quantized_table_gives_unrounded_rows():
     model = parse(
         """g (int64[N] ids) => (float16[N, 32] y) {

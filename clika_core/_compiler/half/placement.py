@@ -9,7 +9,8 @@ import numpy as np
 
 from clika_core._compiler.assignment import Assigner
 from clika_core._compiler.half.declared import FLOAT, half_of, has_halves
-from clika_core._compiler.half.widening import CONVERT, Weight, widen
+from clika_core._compiler.half.weights import is_large, weights_behind
+from clika_core._compiler.half.widening import CONVERT, widen
 from clika_core._compiler.tracing import READ, Trace, Tracer
 from clika_core._errors import ClikaError
 from clika_core._ir.dims import TooComplex
@@ -44,11 +45,9 @@ def in_float32(graph: FlatGraph, assigner: Assigner) -> FlatGraph:
 
 def read_weights_as_stored(trace: Trace, assigner: Assigner) -> None:
     """Hand each large weight itself, in place of its Cast, to a worker that widens as it reads."""
-    casts = (node for node in trace.nodes if node.operator == "Cast" and isinstance(node.input(0), Weight))
-    weights = {cast.outputs[0]: cast.inputs[0] for cast in casts if cast.attributes["to"] == FLOAT}
+    weights = weights_behind(trace.nodes)
     for node in trace.nodes if weights else ():
-        positions = {position for position, value in enumerate(node.inputs) if value in weights}
-        if not positions:
+        if not any(value in weights for value in node.inputs):
             continue
         inputs = [weights.get(value, value) for value in node.inputs]
         worker = assigner.assign(attrs.evolve(node, inputs=inputs)).worker
@@ -78,7 +77,7 @@ def _only_in_half(nodes: Sequence[Node], takes: Callable[[Node], bool], casts: b
 
     def is_lost(node: Node) -> bool:
         weights = (value.constant for value in node.inputs if value is not None and half_of(value.dtype))
-        if not casts and any(array is not None and Weight.is_large(array) for array in weights):
+        if not casts and any(array is not None and is_large(array) for array in weights):
             return True
         inputs, outputs = [*map(as_float32, node.inputs)], [*map(as_float32, node.outputs)]
         return not takes(attrs.evolve(node, inputs=inputs, outputs=outputs))

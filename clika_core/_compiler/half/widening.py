@@ -23,29 +23,20 @@ from clika_core._compiler.half.declared import (
     half_of,
     result_types,
 )
+from clika_core._compiler.half.weights import Weight, is_large
 from clika_core._ir.graph import FlatGraph, subgraphs
 from clika_core._ir.nodes import Node, Value
-from clika_core._types import Array, TensorSpec
+from clika_core._types import TensorSpec
 
 #: The operator, in the domain "clika", that converts the floats in a value of any kind and leaves all else alone.
 CONVERT = "Convert"
 
-# Operators of other domains come from plugins, whose kernels may rely on the declared types.
+# A bare kernel of any other domain may rely on the declared types.
 _KNOWN_DOMAINS = {"", "com.microsoft", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training"}
 # These need the bits of their input, or promise that no rounded result reaches the end of an interval.
 _AS_DECLARED = {"BitCast", "RandomUniform", "RandomUniformLike"}
 _CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
 _FLOAT32 = np.dtype(np.float32)
-
-
-class Weight(Value):
-    """A half-precision constant that is too large to keep a float32 copy of. Each reader gets a Cast of its own."""
-
-    __slots__ = ()
-
-    @staticmethod
-    def is_large(array: Array) -> bool:
-        return array.size > folding.MAX_ELEMENTS
 
 
 def widen(graph: FlatGraph, as_declared: Collection[int] = ()) -> FlatGraph:
@@ -85,7 +76,7 @@ class _Widening:
 
     def _add(self, node: Node, as_declared: bool = False) -> None:
         self._precedence = node.precedence
-        if node.domain not in _KNOWN_DOMAINS:
+        if node.domain not in _KNOWN_DOMAINS and node.custom is None:
             self._add_foreign(node)
             return
         types = [value and self._type(value) for value in node.inputs]
@@ -127,7 +118,10 @@ class _Widening:
             self._append(node, [value and self._first_form(value) for value in node.inputs])
         elif source and source.dtype == target.dtype:
             # Converters leave these where a model asked for float32, so they must not round.
-            self._add_wide(attrs.evolve(node, op_type="Cast", inputs=[x], attributes={"to": FLOAT}), [target])
+            if x in self._stored:
+                self._add_narrow(attrs.evolve(node, op_type="Identity", inputs=[x], attributes={}), [source])
+            else:
+                self._add_wide(attrs.evolve(node, op_type="Cast", inputs=[x], attributes={"to": FLOAT}), [target])
         else:
             cast = attrs.evolve(node, op_type="Cast", attributes=node.attributes | {"to": target.code})
             inputs: list[Value | None] = [self._first_form(x)]
@@ -169,6 +163,8 @@ class _Widening:
         """Its inputs, which match the last of the node's, and its outputs are float32. Captures come as they are."""
         count = len(body.inputs) - len(body.captures)
         inputs, captures = body.inputs[:count], list[Value]()
+        for value, spec in zip(inputs, body.input_specs, strict=True):
+            self._types[value] = half_of(spec.dtype, spec.kind)
         for value, half in zip(reversed(inputs), reversed(types), strict=False):
             self._types[value] = half
         for inner, outer in zip(body.inputs[count:], body.captures, strict=True):
@@ -213,7 +209,7 @@ class _Widening:
             stored = self._narrow_forms[value]
             if stored.constant is None:
                 self._wide_forms[value] = self._convert(stored, FLOAT, is_tensor=bool(half and half.is_tensor))
-            elif not Weight.is_large(stored.constant):
+            elif not is_large(stored.constant):
                 self._wide_forms[value] = widened(stored)
             else:
                 return self._convert(Weight.of(stored.constant, stored.name), FLOAT, is_tensor=True)

@@ -30,6 +30,8 @@ class RegionTarget:
     room: int = MAX_BODY_BYTES
     #: Whether to take for granted that carried values keep their sizes, and that both branches give the same.
     is_trusting: bool = False
+    #: As in `PartitionCompiler`.
+    half_weights: bool = False
 
 
 class BodyTracer(Protocol):

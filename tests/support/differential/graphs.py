@@ -30,6 +30,8 @@ class RandomGraph:
     #: How dynamic sizes are named: "truly", all by one name, or not at all.
     naming: str
     runs: tuple = (*range(RUNS), 0)
+    #: Whether float16 is declared as float32, so that any value can be cut off as an input.
+    is_widened: bool = False
 
     @classmethod
     def build(cls, seed, steps):
@@ -58,7 +60,7 @@ class RandomGraph:
         return list(dict.fromkeys(x for call in self.calls for x in call.inputs if x and x not in made))
 
     def feeds(self, run):
-        return {x.name: x.stored(run).value for x in self.sources if not x.is_constant}
+        return {x.name: self._stored(x, run).value for x in self.sources if not x.is_constant}
 
     def model(self):
         nodes = [
@@ -69,12 +71,17 @@ class RandomGraph:
         ]
         inputs = [self._declare(x, map(self._size, x.shape)) for x in self.sources if not x.is_constant]
         outputs = [self._declare(y, [None] * y.rank) for y in self.outputs]
-        weights = [onnx.numpy_helper.from_array(x.stored(0).value, x.name) for x in self.sources if x.is_constant]
+        weights = [
+            onnx.numpy_helper.from_array(self._stored(x, 0).value, x.name) for x in self.sources if x.is_constant
+        ]
         graph = helper.make_graph(nodes, "random", inputs, outputs, weights)
         return helper.make_model(graph, ir_version=11, opset_imports=[helper.make_opsetid("", self.opset)])
 
     def _declare(self, tensor, shape):
-        return helper.make_tensor_value_info(tensor.name, type_code(tensor.dtype), list(shape))
+        return helper.make_tensor_value_info(tensor.name, type_code(self._stored(tensor, 0).value.dtype), list(shape))
+
+    def _stored(self, tensor, run):
+        return tensor.balls[run] if self.is_widened else tensor.stored(run)
 
     def _size(self, size):
         if is_static(size):
@@ -94,7 +101,7 @@ class RandomGraph:
                 with settings.load(self.model()) as graph:
                     for run in self.runs:
                         for y, found in zip(self.outputs, graph.run(self.feeds(run)), strict=True):
-                            if difference := _difference(found, y.stored(run)):
+                            if difference := _difference(found, self._stored(y, run)):
                                 return f"wrong: {y.name} in run {run}: {difference}"
         except Exception as error:
             return f"{getattr(error, 'code', type(error).__name__)}: {error}"
@@ -112,6 +119,9 @@ class RandomGraph:
         return graph
 
     def _smaller(self):
+        rounds = any(call.op_type == "Cast" and call.outputs[0].dtype == np.float16 for call in self.calls)
+        if not self.is_widened and not rounds:
+            yield attrs.evolve(self, is_widened=True)
         if len(self.outputs) > 1:
             yield from (self._with(self.calls, [y]) for y in self.outputs)
         for call in reversed(self.calls):
@@ -119,7 +129,8 @@ class RandomGraph:
             kept = [y for y in self.outputs if y not in call.outputs]
             exposed = [x for x in call.inputs if x not in kept and any(x in other.outputs for other in others)]
             outputs = kept + (exposed if kept != self.outputs else [])
-            if outputs and all(y.survives_storage for y in call.outputs if any(y in other.inputs for other in others)):
+            cut_off = (y for y in call.outputs if any(y in other.inputs for other in others))
+            if outputs and (self.is_widened or all(y.survives_storage for y in cut_off)):
                 # A node's results are cut off as inputs, which have exactly the values that were computed.
                 yield self._with(others, list(dict.fromkeys(outputs)))
         if len(self.runs) > 1:
@@ -138,7 +149,7 @@ class RandomGraph:
         constants = [x for x in self.sources if x.is_constant]
         model.graph.ClearField("initializer")
         lines = [f"opset {self.opset}", onnx.printer.to_text(model.graph)]
-        lines += [f"constant {x.name}: {_describe(x.stored(0).value)}" for x in constants]
+        lines += [f"constant {x.name}: {_describe(self._stored(x, 0).value)}" for x in constants]
         lines += [f"run {run}, {name}: {_describe(x)}" for run in set(self.runs) for name, x in self.feeds(run).items()]
         return "\n".join(lines)
 
