@@ -122,7 +122,8 @@ def test_a_loop_with_large_weights_is_compiled():
     nodes, shape, constants = LAYERS["LSTM"]
     models = twins(
         f"""g (float16{list(shape)} x) => (float16[] z) {{
-            z = Loop(two, yes) <body = b (int64 i, bool c) => (bool d, float16[] y) {{ d = Identity(c) {nodes} }}> }}""",
+            z = Loop(two, yes) <body = b (int64 i, bool c) => (bool d, float16[] y) {{
+                d = Identity(c) {nodes} }}> }}""",
         two=np.array(2),
         yes=np.array(True),
         **constants,
