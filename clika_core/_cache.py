@@ -5,37 +5,42 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
+import stat
 from pathlib import Path
+from typing import BinaryIO
 
 MAX_BYTES = 512 << 20
 _DIGEST_BYTES = 32
 
 
 class DiskCache:
-    """One section of `$CLIKA_CACHE_DIR`. It holds machine code, so only its owner may have written to it."""
+    """One section of `$CLIKA_CACHE_DIR`. It holds machine code, so only its owner may have written to it.
+
+    A key must hold everything that shapes its entry. Any number of threads and processes may use a section at once.
+    """
 
     def __init__(self, section: str, max_bytes: int = MAX_BYTES) -> None:
         self._section, self._max_bytes = section, max_bytes
         self._until_trim = 0
 
     def get(self, key: str) -> bytes | None:
+        """What was put under the key, or None if it is missing, damaged or not private."""
         with contextlib.suppress(OSError):
-            path = self._path(key)
-            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
+            with open_private(path := self._path(key)) as file:
+                entry = file.read()
             data = entry[_DIGEST_BYTES:]
             if entry[:_DIGEST_BYTES] == _digest(key, data):
                 with contextlib.suppress(OSError):
-                    path.touch()  # The least recently used go first.
+                    os.utime(path)  # The least recently used go first.
                 return data
         return None
 
     def put(self, key: str, data: bytes) -> None:
+        """Store it atomically, evicting the least recently used entries past `max_bytes`. A failure is ignored."""
+        import tempfile
+
         with contextlib.suppress(OSError):
-            path = self._path(key)
-            path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(0o700, exist_ok=True)
+            make_private_folder((path := self._path(key)).parent)
             self._until_trim -= len(data)
             if self._until_trim < 0:
                 self._trim(path.parent)
@@ -48,10 +53,9 @@ class DiskCache:
                 os.unlink(draft)
 
     def _path(self, key: str) -> Path:
-        import platformdirs
-
-        root = os.environ.get("CLIKA_CACHE_DIR") or platformdirs.user_cache_dir("clika")
-        return Path(root, self._section, hashlib.sha256(key.encode()).hexdigest())
+        if (root := cache_folder()) is None:
+            raise FileNotFoundError("there is no folder for the cache")
+        return root / self._section / hashlib.sha256(key.encode()).hexdigest()
 
     def _trim(self, folder: Path) -> None:
         """Make room for what this process will write before it looks again."""
@@ -69,5 +73,41 @@ def _digest(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+def cache_folder() -> Path | None:
+    """None for a user who has no home folder and names no other."""
+    if named := os.environ.get("CLIKA_CACHE_DIR"):
+        return Path(named).absolute()
+    import platformdirs
+
+    with contextlib.suppress(RuntimeError):
+        if (usual := Path(platformdirs.user_cache_dir("clika"))).is_absolute():
+            return usual
+    return None
+
+
+def make_private_folder(folder: Path) -> None:
+    """Make a folder of the cache, and those above it up to the cache's own, for their owner alone."""
+    if folder != cache_folder() and folder != folder.parent and not folder.parent.exists():
+        make_private_folder(folder.parent)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
+def open_private(path: Path) -> BinaryIO:
+    """Open a file for reading, or raise PermissionError if anyone else owns it or could have written it."""
+    file = open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")  # noqa: SIM115
+    status = os.fstat(file.fileno())
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not stat.S_ISREG(status.st_mode):
+        file.close()
+        raise PermissionError(f"{path} is not private")
+    return file
+
+
+def scratch_file() -> BinaryIO:
+    """A private file without a name. It lies beside the cache if it can, since the temporary folder may be memory."""
+    import tempfile
+
+    with contextlib.suppress(OSError):
+        if (root := cache_folder()) is not None:
+            make_private_folder(root)
+            return tempfile.TemporaryFile(dir=root)
+    return tempfile.TemporaryFile()

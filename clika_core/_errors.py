@@ -1,4 +1,4 @@
-"""The one exception that clika raises."""
+"""The one exception that clika raises, and its warning."""
 
 import enum
 from typing import Any
@@ -30,6 +30,10 @@ class ClikaError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.code, self.message)
+
+
+class PlanningWarning(RuntimeWarning):
+    """A backend failed to compile some nodes, which fall back to its kernels or to the CPU."""
 
 
 def invalid(message: str) -> ClikaError:

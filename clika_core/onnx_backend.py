@@ -9,7 +9,7 @@ import onnx
 from onnx.backend import base
 
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._frontend.model.onnx_model import load
+from clika_core._loading import load
 from clika_core._plugins.registry import installed
 from clika_core._runtime.model_graph import ModelGraph
 

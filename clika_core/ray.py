@@ -11,7 +11,7 @@ import numpy as np
 
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._frontend.files.reading import Source
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._types import Array, CompileOptions
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import clika_core as clika
 
 MODULES = {
     "clika_core": """ClikaError CompileOptions Device ExecutionOptions Executor Graph Layout ModelGraph OnnxModel
-        OptimizeOptions OptimizeReport Placement Status Stream TensorSpec devices hookimpl load""",
+        OptimizeOptions OptimizeReport Placement Status Stream TensorSpec devices hookimpl load load_compiled""",
     "clika_core.backend": """HOOK_VERSION MAX_RANK MAX_TENSOR_BYTES Array Backend Device DiskCache Kernel KernelSet Node
         LoadContext Partition PartitionCompiler Program ProgramImage StepTime Stream Value WeightPacker Weights
         element_type hold_across_fork invalid register_plugin unregister_plugin unsupported""",
@@ -37,7 +37,8 @@ MODULES = {
 }
 MEMBERS = {
     "CompileOptions": "cpu_fallback jit memory_limit outputs precision sample_inputs threads",
-    "Device": """activate adopt auto_priority copy download is_host overlaps owns_stream shares_memory stream
+    "Device": """activate adopt auto_priority copy download fingerprint
+        is_host overlaps owns_stream shares_memory span stream
         synchronize synchronize_all upload""",
     "ExecutionOptions": "dump_minmax profile trace",
     "Executor": """current_options execute input_info input_layout input_size minmax output_info output_layout
@@ -48,7 +49,7 @@ MEMBERS = {
         nodes opset_versions outputs prepend_node register_output return_node stage value""",
     "Layout": "NCHW NHWC UNKNOWN",
     "ModelGraph": """close device executor finalize finalize_graph input_names inputs is_empty is_finalized model
-        optimize output_names outputs placement_report run take to transforms""",
+        optimize output_names outputs placement_report run save_compiled take to transforms""",
     "OnnxModel": """compile doc_string domain from_graph graph has_graph inputs ir_version metadata model_version open
         opset_imports outputs producer_name producer_version save""",
     "OptimizeOptions": "max_iterations skip specialize stop_after",

@@ -13,7 +13,7 @@ from clika_core._cli.options import AsJson, Model, RuntimeOptions
 from clika_core._cli.peer import Peer, run_on_peer
 from clika_core._cli.timing import latencies
 from clika_core._cli.values import error_of, random_nodes, summary_of
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._runtime.threads import available_cpus
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}

@@ -14,7 +14,7 @@ from clika_core._cli.options import AsJson, Model, Optimized, Precision, Runtime
 from clika_core._cli.peer import Peer
 from clika_core._cli.values import seeded
 from clika_core._errors import invalid
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 
 _NUMPY = "numpy"
 _DEVICES_HELP = "The reference, then the other: by default numpy,cpu, where numpy is the CPU without its JIT."

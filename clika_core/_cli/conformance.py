@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from clika_core._cli.console import say
 from clika_core._errors import invalid
-from clika_core._frontend.files.reading import file_error
+from clika_core._frontend.files.sources import file_error
 
 MAX_SURPRISES_SHOWN = 40
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from clika_core._cli.console import duration, print_json, print_table, say, working
 from clika_core._cli.options import AsJson, DeviceName
-from clika_core._frontend.model.onnx_model import load
+from clika_core._loading import load
 from clika_core._types import Array
 
 _SHOWN = 4

@@ -12,7 +12,7 @@ from clika_core._cli.console import working
 from clika_core._cli.options import RuntimeOptions
 from clika_core._cli.values import allowed_error, error_of, ir_graph_of, type_of
 from clika_core._frontend.files.traversal import nodes_within
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 
 
 class Fetched(NamedTuple):

@@ -16,7 +16,7 @@ from clika_core._cli.tensor_files import read_tensors
 from clika_core._cli.values import ir_graph_of
 from clika_core._errors import invalid
 from clika_core._frontend.files.specs import spec_of
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._runtime.feeds import listed
 from clika_core._types import Array, TensorSpec
 

@@ -9,7 +9,7 @@ from clika_core._cli.console import print_json, print_table, say, size, working
 from clika_core._cli.options import AsJson, DeviceName, Model
 from clika_core._errors import ClikaError, Status
 from clika_core._frontend.files.traversal import graphs_within, tensors_of
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._printable import printable
 from clika_core._types import CompileOptions, TensorSpec
 

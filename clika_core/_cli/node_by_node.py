@@ -20,7 +20,7 @@ from clika_core._cli.peer import run_on_peer
 from clika_core._cli.values import allowed_error, error_of, ir_graph_of, random_nodes, seeded
 from clika_core._frontend.files.naming import FreshNames
 from clika_core._frontend.files.traversal import graphs_within, nodes_within, values_of
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 
 #: One node in float32 or wider has only its own rounding, so it is held to less than a whole model is.
 _ONE_NODE_TOLERANCE = 1e-4

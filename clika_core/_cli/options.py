@@ -9,7 +9,7 @@ import attrs
 import typer
 
 from clika_core._cli.console import working
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import PRECISIONS, CompileOptions
 

@@ -14,7 +14,7 @@ from clika_core._cli.profile_page import render_page
 from clika_core._cli.steps import TimedStep, sources_of, time_steps, total_seconds
 from clika_core._cli.tensor_files import writing
 from clika_core._cli.values import summary_of
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._types import ExecutionOptions
 
 

@@ -18,7 +18,7 @@ from clika_core._cli.timing import latencies
 from clika_core._cli.values import error_of, summary_of
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._frontend.files.traversal import tensors_of
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._types import TensorSpec
 
 Feeds = dict[str, Any]

@@ -12,7 +12,7 @@ from clika_core._cli.inputs import InputOptions
 from clika_core._cli.options import AsJson, Model, RuntimeOptions
 from clika_core._cli.tensor_files import check_output_file, write_tensors
 from clika_core._cli.values import is_float, summary_of, to_python, type_of
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 
 _SHOWN = 10
 

@@ -14,9 +14,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from clika_core._errors import ClikaError, invalid
-from clika_core._frontend.files.external import ExternalData, beside
+from clika_core._frontend.files.external import ExternalData
 from clika_core._frontend.files.formats import identify
-from clika_core._frontend.files.reading import file_error
+from clika_core._frontend.files.sources import beside, file_error
 from clika_core._frontend.files.tensors import read_tensor
 from clika_core._frontend.files.weights import to_array
 from clika_core._frontend.files.writing import replacing

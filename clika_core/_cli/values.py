@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from clika_core._errors import invalid
 from clika_core._frontend.files.traversal import nodes_within
-from clika_core._frontend.model.onnx_model import OnnxModel
+from clika_core._onnx_model import OnnxModel
 from clika_core._types import Array
 
 _TOLERANCE = 1e-3

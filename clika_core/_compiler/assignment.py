@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
+
 import attrs
 
 from clika_core._compiler import schemas
@@ -25,6 +28,8 @@ class Assignment:
     device: Device
     worker: Kernel | PartitionCompiler | None
     reason: str = ""
+    #: Whether a compiler took it first, and failed.
+    is_vetoed: bool = False
 
 
 class Assigner:
@@ -41,11 +46,22 @@ class Assigner:
         }
         self._memory_limit = options.memory_limit
         self._bodies: dict[tuple[object, ...], FlatGraph | None] = {}
+        #: By a node's index and the name of a compiler that failed on it, the reason.
+        self.vetoes: Mapping[tuple[int, str], str] = {}
+        kernels = (kernel for overloads in self._kernels[self.host].values() for kernel in overloads)
+        #: Whether anyone has a use for shapes: to compile, to hold a limit, or to check a plugin's kernels.
+        self.wants_shapes = (
+            any(self._compilers.values())
+            or device != self.host
+            or options.memory_limit is not None
+            or not all(map(registry.is_built_in, kernels))
+        )
 
-    @property
-    def compiles(self) -> bool:
-        """Whether anyone has a use for shapes."""
-        return any(self._compilers.values()) or self.device != self.host or self._memory_limit is not None
+    def vetoing(self, vetoes: Mapping[tuple[int, str], str]) -> Assigner:
+        """An assigner that keeps these nodes from these compilers too."""
+        stricter = copy.copy(self)
+        stricter.vetoes = {**self.vetoes, **vetoes}
+        return stricter
 
     @property
     def regions(self) -> RegionTarget | None:
@@ -64,7 +80,7 @@ class Assigner:
         if first.worker is not None or not self.falls_back:
             return first
         second = self._on(self.host, node)
-        return second if second.worker is None else attrs.evolve(second, reason=first.reason)
+        return second if second.worker is None else attrs.evolve(first, device=second.device, worker=second.worker)
 
     def expansion(self, origin: Node, node: Node, *, to_stay_on_device: bool = True) -> FlatGraph | None:
         """The function body of a node that the device, or else the CPU too, cannot compute as it is."""
@@ -111,9 +127,12 @@ class Assigner:
     def _on(self, device: Device, node: Node) -> Assignment:
         workers: list[Kernel | PartitionCompiler] = [*self._kernels[device].get(node.operator, ())]
         reasons: list[str] = []
+        veto = ""
         for worker in sorted(workers + self._compilers[device], key=lambda worker: -worker.priority):
             if isinstance(worker, Kernel):
                 reason = worker.refusal(node)
+            elif (node.index, worker.name) in self.vetoes:
+                reason = veto = self.vetoes[node.index, worker.name]
             elif region_of(node) and not worker.regions:
                 continue
             elif node.resolved is None:
@@ -121,6 +140,6 @@ class Assigner:
             else:
                 reason = worker.declines(node, device)
             if reason is None:
-                return Assignment(device, worker, reasons[0] if reasons else "")
+                return Assignment(device, worker, veto or (reasons[0] if reasons else ""), bool(veto))
             reasons.append(reason)
-        return Assignment(device, None, reasons[-1] if reasons else "no kernel")
+        return Assignment(device, None, veto or (reasons[-1] if reasons else "no kernel"), bool(veto))

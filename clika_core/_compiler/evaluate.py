@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from clika_core._compiler.flat import Scope
-from clika_core._errors import ClikaError, Status, invalid, unsupported
+from clika_core._errors import unsupported
 from clika_core._ir.graph import subgraphs
 from clika_core._ir.nodes import Node, Value
+from clika_core._plugins.calling import call_kernel
 from clika_core._plugins.registry import installed
 
 if TYPE_CHECKING:
@@ -38,28 +39,5 @@ def evaluate_node(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     own_kernel = node.custom.kernel if node.custom else None
     for kernel in [own_kernel] if own_kernel else installed().kernels("cpu").get(node.operator, ()):
         if not kernel.packed and not subgraphs(node) and kernel.refusal(node) is None:
-            return call_kernel(node, lambda: kernel.bind(node.attributes, len(node.outputs))(*inputs))  # noqa: B023
+            return call_kernel(node, node.outputs, lambda: kernel.bind(node.attributes, len(node.outputs))(*inputs))  # noqa: B023
     raise unsupported(f"{node} cannot be evaluated on its own")
-
-
-def call_kernel(node: Node, call: Callable[[], Any]) -> list[Any]:
-    """The kernel's outputs as a list, or its failure as a ClikaError that names the node."""
-    try:
-        with np.errstate(all="ignore"):
-            results = call()
-    except Exception as error:
-        raise failure_of(node, error) from error
-    results = results if isinstance(results, tuple) else (results,)
-    if any(value is not None for value in node.outputs[len(results) :]):
-        raise invalid(f"{node} has {len(node.outputs)} outputs, but the operator gives {len(results)}")
-    return [np.asarray(out) if isinstance(out, np.generic) else out for out in results[: len(node.outputs)]]
-
-
-def failure_of(node: Node, error: Exception) -> ClikaError:
-    if isinstance(error, ClikaError):
-        return ClikaError(error.code, f"{node}: {error.message}")
-    if isinstance(error, MemoryError):
-        return ClikaError(Status.RESOURCE_EXHAUSTED, f"{node}: out of memory: {error}")
-    from_input = isinstance(error, ValueError | LookupError | TypeError | ArithmeticError | AttributeError)
-    code = Status.INVALID_ARGUMENT if from_input else Status.INTERNAL
-    return ClikaError(code, f"{node}: {type(error).__name__}: {error}")

@@ -13,15 +13,20 @@ from clika_core._frontend.files.specs import spec_of
 from clika_core._frontend.files.weights import to_array
 from clika_core._ir.graph import FlatGraph, subgraphs
 from clika_core._ir.nodes import Node, Value
+from clika_core._plugins.operators import Operator
+from clika_core._plugins.registry import installed
 
 
 class Scope:
-    """Converts the values and nodes of one graph."""
+    """Converts the values and nodes of one graph. `custom` has the operators that are not built in."""
 
-    def __init__(self, opsets: Mapping[str, int], outer: Scope | None = None) -> None:
+    def __init__(
+        self, opsets: Mapping[str, int], outer: Scope | None = None, custom: Mapping[str, Operator] | None = None
+    ) -> None:
         self.values: dict[ir.Value, Value] = {}
         self.graph = FlatGraph()
         self._opsets, self._outer = opsets, outer
+        self._custom = installed().operators() if custom is None else custom
 
     def convert(self, graph: ir.Graph, overridden: Collection[str] = ()) -> FlatGraph:
         """An input that has an initializer is a constant, unless it is `overridden`."""
@@ -64,7 +69,7 @@ class Scope:
             inputs.pop()
         outputs = [None if value.name == "" and not value.uses() else self.define(value) for value in source.outputs]
         whole = Node(source.op_type, inputs, outputs, plain, source.domain, source.name or "")
-        for node in normalize(whole, self._opsets.get(source.domain, 1)):
+        for node in normalize(whole, self._opsets.get(source.domain, 1), self._custom):
             node.name, node.index = source.name or "", index
             node.captures = [value for body in subgraphs(node).values() for value in body.captures]
             self.graph.nodes.append(node)
@@ -74,7 +79,7 @@ class Scope:
             if isinstance(value, int | float | str):
                 return value
             if isinstance(value, ir.Graph):
-                return Scope(self._opsets, self).convert(value)
+                return Scope(self._opsets, self, self._custom).convert(value)
             if isinstance(value, bytes):
                 return value.decode(errors="surrogateescape")
             return value if isinstance(value, ir.TypeAndShape) else to_array(value)

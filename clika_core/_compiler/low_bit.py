@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clika_core._frontend.files.weights import check_unchanged
+from clika_core._frontend.files.mapping import check_unchanged
 from clika_core._ir.graph import FlatGraph, graphs_by_path
 from clika_core._ir.nodes import Node, Value
 from clika_core._types import Array

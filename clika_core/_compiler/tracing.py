@@ -54,8 +54,6 @@ class Trace:
     values: dict[Value, Value]
     #: The indices of the graph's nodes that were replaced by a function body.
     expanded: set[int]
-    #: Where in the flat graph each node that has subgraphs comes from.
-    paths: dict[Node, Path]
 
 
 class Tracer:
@@ -96,7 +94,6 @@ class Tracer:
             self._nodes: list[Node] = []
             self._stages: dict[Node | None, list[Probe]] = {None: []}
             self._origins: dict[Value, Path] = {}
-            self._paths: dict[Node, Path] = {}
             self._expanded: set[int] = set()
             self._inside: _Inside | None = None
             inputs = self._inputs(graph, specs)
@@ -107,7 +104,7 @@ class Tracer:
         for value in self._origins:
             self._simplify(value)
         outputs = [values.get(output, output) for output in graph.outputs]
-        return Trace(inputs, outputs, self._nodes, self._stages, self._context, values, self._expanded, self._paths)
+        return Trace(inputs, outputs, self._nodes, self._stages, self._context, values, self._expanded)
 
     def _inputs(self, graph: FlatGraph, specs: Sequence[TensorSpec | None]) -> list[Value]:
         inputs, named = [], dict[str, Dim]()
@@ -168,8 +165,6 @@ class Tracer:
                 self._expanded.add(node.index)
             return self._inline(body, node.inputs, node, (*path, FUNCTION_BODY))
         self._record(node, None if inferred else self._claims(node))
-        if subgraphs(node):
-            self._paths[node] = path
         return node.outputs
 
     def _record(self, node: Node, claims: Sequence[schemas.Claim] | None) -> None:

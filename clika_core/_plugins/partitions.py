@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import attrs
 
 from clika_core._ir.nodes import Node, Value
+from clika_core._ir.plan import ProgramImage
 from clika_core._plugins.placement import Device
 from clika_core._types import Array, CompileOptions
 
@@ -69,21 +70,6 @@ class Program(Protocol):
 
     def steps(self) -> Sequence[tuple[str, Sequence[Node]]]:
         """Each kernel's name, and the nodes that it computes."""
-
-
-@attrs.frozen
-class ProgramImage:
-    """A compiled partition as data that holds no address, so that it can be stored and loaded by another process.
-
-    `contents` may nest tuples, lists and dicts with string keys. Their items are None, bools, numbers, strings, bytes,
-    dtypes, dimensions, nodes and numpy arrays. Put machine code in bytes, which are checked whenever they are read
-    from disk. Put weights in arrays, which come back read-only, aligned to 64 bytes and shared between processes. A
-    node comes back with its name, operator and index only.
-    """
-
-    contents: Mapping[str, Any]
-    #: Each kernel's name, and the nodes that it computes.
-    steps: Sequence[tuple[str, Sequence[Node]]]
 
 
 @attrs.frozen

@@ -43,6 +43,13 @@ class Device(abc.ABC):
         """Whether two tensors share memory."""
         return first is second
 
+    def span(self, tensor: Any) -> tuple[int, int]:
+        """A range of numbers, such as addresses, that meets the range of any tensor which this one `overlaps`.
+
+        Only tensors whose spans meet are compared. By default all do.
+        """
+        return 0, 1
+
     def stream(self, native: Any = None) -> Stream:
         """Make a stream, or wrap the given one of the device's own library."""
         return Stream(self, native)
@@ -65,6 +72,13 @@ class Device(abc.ABC):
     def synchronize_all(self) -> None:
         """Wait for the work on every stream, those of other libraries too, as far as the device can know of it."""
         self.synchronize()
+
+    def fingerprint(self) -> str | None:
+        """Text that differs between any two devices on which a `ProgramImage` could differ, or not be valid.
+
+        Plans are stored only for a host device that has one. It is asked for at each start, so it must be quick.
+        """
+        return None
 
     def __str__(self) -> str:
         return self.backend if self.backend == "cpu" else f"{self.backend}:{self.index}"

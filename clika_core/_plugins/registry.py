@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.metadata
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from clika_core._plugins.operators import Operator
 from clika_core._plugins.partitions import PartitionCompiler
 from clika_core._plugins.placement import Backend, Device, Stream
 
+_BUILT_IN = ("cpu", "cuda", "opencl")
 _OFFERS: dict[str, type] = {
     "clika_backends": Backend,
     "clika_operators": Operator,
@@ -34,21 +37,33 @@ class Registry:
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("clika")
         self._manager.add_hookspecs(hooks)
+        #: By hook, the plugins' implementations. It is replaced and never changed, like what is gathered from it.
+        self._implementations: dict[str, list[pluggy.HookImpl]] = {hook: [] for hook in _OFFERS}
         self._gathered: dict[tuple[str, ...], list[Any]] = {}
+        #: By the identity of something gathered, the name of its plugin.
+        self._owners: dict[int, str] = {}
         self._devices: dict[str, Sequence[Device]] = {}
         self._kernels: dict[str, dict[str, list[Kernel]]] = {}
         self._registered_operators: dict[str, Operator] = {}
         self._operators: dict[str, Operator] | None = None
         self.failures: dict[str, str] = {}
-        #: Whether something was registered by a call. It has no stable key, so the cache of plans is bypassed.
-        self.changed_in_process = False
+        #: By the name of each entry point, what it refers to.
+        self.entry_points: dict[str, str] = {}
+        self._installed: set[object] = set()
+
+    @property
+    def changed_in_process(self) -> bool:
+        """Whether the plugins and operators are other than those installed. Such ones have no key for a cache."""
+        return bool(self._registered_operators) or self._manager.get_plugins() != self._installed
 
     def load_entry_points(self) -> None:
         for entry in sorted(importlib.metadata.entry_points(group="clika"), key=lambda entry: entry.name):
+            self.entry_points[entry.name] = entry.value
             try:
                 self.register(entry.load(), entry.name)
             except Exception as error:
                 self._report(entry.name, error)
+        self._installed = self._manager.get_plugins()
 
     def register(self, plugin: object, name: str | None = None) -> None:
         version = getattr(plugin, "CLIKA_HOOK_VERSION", HOOK_VERSION)
@@ -75,22 +90,45 @@ class Registry:
         self._devices = {backend: found for backend, found in self._devices.items() if backend in self.backends()}
 
     def add_operator(self, operator: Operator) -> None:
-        self._registered_operators[operator.name] = operator
-        self.changed_in_process = True
+        self._registered_operators = self._registered_operators | {operator.name: operator}
         self._forget_operators()
 
     def remove_operator(self, operator: Operator) -> None:
         if operator not in self._registered_operators.values():
             raise ClikaError(Status.NOT_FOUND, f"operator {getattr(operator, 'name', operator)} is not registered")
-        del self._registered_operators[operator.name]
+        self._registered_operators = {name: own for name, own in self._registered_operators.items() if own != operator}
         self._forget_operators()
 
     def operators(self) -> dict[str, Operator]:
         """The operators that are not built in, by name. Of two with one name, the one registered later counts."""
         if self._operators is None:
             offered = {operator.name: operator for operator in reversed(self._gather("clika_operators"))}
+            self._owners.update({id(record.kernel): self._owners[id(record)] for record in offered.values()})
             self._operators = offered | self._registered_operators
         return self._operators
+
+    def snapshot(self) -> Registry:
+        """A registry that goes on offering what this one offers now, whatever is registered later."""
+        return copy.copy(self)
+
+    def owner(self, offer: Kernel | PartitionCompiler) -> str:
+        """The name of the plugin that gave it."""
+        return self._owners.get(id(offer), "register_operator")
+
+    def is_built_in(self, offer: Kernel | PartitionCompiler) -> bool:
+        """Whether it comes with clika, whose tests check its results, so that a run need not."""
+        return self.owner(offer) in _BUILT_IN
+
+    def kernel_name(self, backend: str, kernel: Kernel) -> str:
+        """A name that tells it from the operator's other kernels, in any process with the same plugins."""
+        return next(name for name, other in self.named_kernels(backend, kernel.operator).items() if other is kernel)
+
+    def named_kernels(self, backend: str, operator: str) -> dict[str, Kernel]:
+        counts, named = Counter[str](), {}
+        for kernel in self.kernels(backend).get(operator, ()):
+            counts[owner := self.owner(kernel)] += 1
+            named[f"{owner}/{counts[owner]}"] = kernel
+        return named
 
     def backends(self) -> dict[str, Backend]:
         return {backend.name: backend for backend in self._gather("clika_backends")}
@@ -104,6 +142,11 @@ class Registry:
                 table.setdefault(kernel.operator, []).append(kernel)
             self._kernels[backend] = table
         return self._kernels[backend]
+
+    def packer(self, backend: str, name: str) -> WeightPacker:
+        if (packer := self.packers(backend).get(name)) is None:
+            raise ClikaError(Status.NOT_FOUND, f"backend {backend!r} has no weight packer {name!r}")
+        return packer
 
     def packers(self, backend: str) -> dict[str, WeightPacker]:
         return {packer.name: packer for packer in self._gather("clika_weight_packers", backend=backend)}
@@ -174,26 +217,33 @@ class Registry:
         if key not in self._gathered:
             found: list[Any] = []
             # One implementation at a time, so that a plugin which raises costs only its own share.
-            for implementation in reversed(getattr(self._manager.hook, hook).get_hookimpls()):
+            for implementation in reversed(self._implementations[hook]):
                 try:
                     offered = implementation.function(*map(arguments.get, implementation.argnames))
-                    found += _checked(hook, list(offered or ()))
+                    found += (items := _checked(hook, list(offered or ())))
+                    self._owners.update(dict.fromkeys(map(id, items), _name_of(implementation)))
                 except Exception as error:
                     self._report(implementation.plugin_name, error)
             self._gathered[key] = found
         return self._gathered[key]
 
     def _forget(self) -> None:
-        self._gathered.clear()
+        self._implementations = {hook: getattr(self._manager.hook, hook).get_hookimpls() for hook in _OFFERS}
+        self._gathered, self._owners = {}, {}
         self._forget_operators()
 
     def _forget_operators(self) -> None:
-        self._operators = None
-        self._kernels.clear()
+        self._operators, self._kernels = None, {}
 
     def _report(self, name: str, error: Exception) -> None:
         self.failures[name] = f"{type(error).__name__}: {error}"
         warnings.warn(f"clika plugin {name!r} failed: {self.failures[name]}", RuntimeWarning, stacklevel=2)
+
+
+def _name_of(implementation: pluggy.HookImpl) -> str:
+    """pluggy names an object that was registered without a name by its address, which tells a user nothing."""
+    name = implementation.plugin_name
+    return type(implementation.plugin).__name__ if name.isdecimal() else name
 
 
 def _checked(hook: str, offered: list[Any]) -> list[Any]:

@@ -1,19 +1,16 @@
-"""Holds a run to its `memory_limit`. A graph without one never comes here."""
+"""Holds a run to its `memory_limit`."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from clika_core._errors import ClikaError, Status
-from clika_core._runtime.steps import ProgramCall, Run
-
-Compute = Callable[[list[Any], Run], Sequence[Any]]
 
 
 class _Ledger:
@@ -70,22 +67,12 @@ def limited(limit: int) -> Iterator[None]:
         _ledger.reset(token)
 
 
-def metered(compute: Compute) -> Compute:
-    """A program that can tell its need is refused beforehand; anything else once its results exist."""
-    need = getattr(compute.program, "memory_needed", None) if isinstance(compute, ProgramCall) else None
-
-    def step(arguments: list[Any], run: Run) -> Sequence[Any]:
-        ledger = _ledger.get()
-        if need is not None:
-            ledger.require(need(run.sizes))
-        results = compute(arguments, run)
-        ledger.charge(results, arguments)
-        return results
-
-    return step
-
-
-def require_room_for_copies(values: list[Any]) -> None:
-    """A broadcast view is small until it is copied."""
+def require(more: int) -> None:
+    """Refuse the run, if it has a limit and cannot have so many more bytes."""
     if (ledger := _ledger.get(None)) is not None:
-        ledger.require(sum(getattr(value, "nbytes", 0) for value in values))
+        ledger.require(more)
+
+
+def charge(results: Sequence[Any], given: Sequence[Any]) -> None:
+    """Count a step's results, but for the memory that they share with what it was given."""
+    _ledger.get().charge(results, given)

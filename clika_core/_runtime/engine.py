@@ -5,65 +5,74 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import onnx_ir as ir
 from numpy import ndarray
 
 from clika_core import _forking
-from clika_core._compiler.assignment import Assigner
-from clika_core._compiler.empty_rows import describe_rows
-from clika_core._compiler.flat import Scope
-from clika_core._compiler.half.placement import in_float32
-from clika_core._compiler.low_bit import join_low_bit_products
 from clika_core._errors import invalid
-from clika_core._frontend.files.weights import check_weights_unchanged
-from clika_core._ir.nodes import Node
+from clika_core._ir.graph import Path
+from clika_core._ir.plan import KeptPlans, Summary
 from clika_core._plugins.partitions import StepTime
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
-from clika_core._runtime import budget, records, tensors
-from clika_core._runtime.assembly import Workshop
-from clika_core._runtime.feeds import Interface
-from clika_core._runtime.reports import NodePlacement, PlacementReport
-from clika_core._runtime.session import Session
+from clika_core._runtime import budget, tensors
+from clika_core._runtime.bound_outputs import BoundOutputs, are_plainly_apart
+from clika_core._runtime.contents import Contents
+from clika_core._runtime.plan_sources import Keeper, LazyCompiler, Variant
+from clika_core._runtime.session import Route, Session
+from clika_core._runtime.steps import Site
 from clika_core._runtime.threads import available_cpus
-from clika_core._runtime.weights import WeightStore
-from clika_core._types import CompileOptions, ExecutionOptions
+from clika_core._types import ExecutionOptions
 
 MAX_VARIANTS = 8
 
 
 class Engine:
-    """The plans of one model on one device, and the way of a run through them."""
+    """The plans of one model on one device, and the way of a run through them. `prepare` it before it runs."""
 
-    def __init__(
-        self, model: ir.Model, options: CompileOptions, device: Device, stream: Stream | None, ranks: Mapping[int, int]
-    ) -> None:
-        registry = installed()
-        assigner = Assigner(registry, device, options)
-        weights = {place: WeightStore(place, registry.packers(place.backend)) for place in (device, assigner.host)}
-        options = attrs.evolve(options, threads=options.threads or available_cpus())
-        self._model = model
-        self._workshop = Workshop(assigner, options, weights, functools.partial(check_weights_unchanged, model))
+    def __init__(self, contents: Contents, device: Device, stream: Stream | None, *, reuses_weights: bool) -> None:
+        plugins = installed().snapshot()
+        host, threads = plugins.devices("cpu")[0], contents.options.threads or available_cpus()
+        self._options = options = attrs.evolve(contents.options, threads=threads)
+        site = Site(plugins, device, host, threads, options.memory_limit is not None, {})
+        self.compiler = LazyCompiler(contents.get_model, options, site, contents.stored if reuses_weights else None)
         self.device, self.stream = device, stream
-        self.interface = Interface(model.graph)
+        self.interface = contents.interface()
         self._names = self.interface.input_names
-        self._plain = device == assigner.host and all(s.kind == "tensor" for s in self.interface.inputs)
-        self._plain &= all(spec.dtype != object for spec in self.interface.inputs) and not options.memory_limit
+        takes_numbers = all(spec.kind == "tensor" and spec.dtype != object for spec in self.interface.inputs)
+        self._has_quick_path = device == host and takes_numbers and not options.memory_limit
         self.local = threading.local()
         self._after_fork()
         _forking.watch(self)
-        if fallbacks := sorted({node.operator for node in self.rank(ranks)}):
-            warnings.warn(f"{device} lacks {', '.join(fallbacks)}: these run on the CPU", RuntimeWarning, stacklevel=4)
 
     def _after_fork(self) -> None:
         #: One entry for each call in progress.
         self.running: list[None] = []
+
+    def prepare(
+        self, ranks: Mapping[int, int], stored: Mapping[Path, KeptPlans] | None = None, keeper: Keeper | None = None
+    ) -> set[str]:
+        """Load the first of the `stored` plans, or compile one. Returns the operators that fall back to the CPU."""
+        variant = Variant(self.compiler, ranks, stored=stored, keeper=keeper)
+        session, samples = variant.session(()), self._options.sample_inputs
+        with self.device.activate(self.stream):
+            given = None if samples is None else self.interface.accept(samples, self.device)
+            fallbacks = set() if stored else variant.planner.check_bodies()
+            plan = session.prepare(None if given is None else [given[name] for name in self._names])
+        self.variant, self._session, self.ranks = variant, session, dict(ranks)
+        self._others: dict[tuple[frozenset[str], bool], tuple[Variant, Session]] = {}
+        return fallbacks.union(plan.summary.fallbacks if plan else ())
+
+    def warn_of(self, fallbacks: set[str]) -> None:
+        if fallbacks:
+            message = f"{self.device} lacks {', '.join(sorted(fallbacks))}: these run on the CPU"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def on_stream(self, stream: Stream | None) -> Engine:
         """The same plans and weights, serving on another stream of the device."""
@@ -74,36 +83,42 @@ class Engine:
         return twin
 
     def release(self, successor: Engine | None) -> None:
-        """Free the weights now, unless the successor shares them: a compiler's leftover cycles may refer to them."""
-        if successor is None or successor._workshop is not self._workshop:
-            for store in self._workshop.weights.values():
-                store.clear()
-
-    def rank(self, ranks: Mapping[int, int]) -> list[Node]:
-        """Plan anew, with these ranks. Returns the nodes that fall back to the CPU."""
-        session = self._new_session(frozenset(), False, ranks)
-        samples = self._workshop.options.sample_inputs
-        with self.device.activate(self.stream):
-            given = None if samples is None else self.interface.accept(samples, self.device)
-            fallbacks = session.prepare(None if given is None else [given[name] for name in self._names])
-        self._session, self.ranks = session, dict(ranks)
-        self._variants: dict[tuple[frozenset[str], bool], Session] = {}
-        return fallbacks
+        """Free the weights now, unless the successor shares them."""
+        if successor is None or successor.compiler is not self.compiler:
+            self.compiler.release()
 
     def run(self, inputs: Any, bound: Any, options: ExecutionOptions | None) -> list[Any]:
-        if self._plain and bound is None and options is None:
+        if self._has_quick_path and options is None:
             # Arrays of shapes and types that were served before need no second check, and new ones only a quick one.
             given = [*map(inputs.get, self._names)] if type(inputs) is dict else inputs
             if type(given) is list and len(given) == len(inputs):
                 session = self._session
                 key = tuple([(x.shape, x.dtype) if type(x) is ndarray else None for x in given])
-                if (route := session.routes.get(key)) is not None or self.interface.fits(key):
+                route = session.routes.get(key) or (None if None in key else session.quick_route(given, key))
+                if bound is None and (route is not None or self.interface.fits(key)):
                     return session.run(given, None, route)
-        limit = self._workshop.options.memory_limit
+                if route is not None and (results := self._run_in_place(given, bound, route)) is not None:
+                    return results
+        limit = self._options.memory_limit
         with self.device.activate(self.stream), budget.limited(limit) if limit else contextlib.nullcontext():
             return self._run_checked(inputs, bound, options)
 
+    def _run_in_place(self, inputs: list[Any], bound: Any, route: Route) -> list[Any] | None:
+        """The usual bound run: a separate array of the right form for every output. None if this is no such run."""
+        names = self.interface.output_names
+        buffers = [*map(bound.get, names)] if type(bound) is dict else bound
+        if type(buffers) is not list or len(bound) != len(names) or not are_plainly_apart(buffers, inputs):
+            return None
+        if [(x.shape, x.dtype) for x in buffers] != route.output_forms():
+            return None
+        results = self._session.run(inputs, None, route, buffers)
+        if all(map(operator.is_, results, buffers)):
+            return results
+        return BoundOutputs(buffers, names, [], self.device).fill(results, lambda result: result)
+
     def _run_checked(self, inputs: Any, bound: Any, options: ExecutionOptions | None) -> list[Any]:
+        if options is not None and not isinstance(options, ExecutionOptions):
+            raise invalid(f"options must be ExecutionOptions, found {type(options).__name__}")
         named = self.interface.accept(inputs, self.device)
         given = list(named.values())
         stays = any(map(tensors.is_on_device, given))
@@ -112,22 +127,34 @@ class Engine:
             # An input that had to be converted is a copy, and the caller's own array must not be written either.
             originals = inputs.values() if isinstance(inputs, Mapping) else inputs
             read = given + [x for x in originals if isinstance(x, ndarray) and not x.dtype.isnative]
-            bound = tensors.BoundOutputs(self.interface.buffers(bound), self.interface.output_names, read, self.device)
+            bound = BoundOutputs(self.interface.buffers(bound), self.interface.output_names, read, self.device)
         overridden = frozenset(self.interface.defaulted.intersection(named))
         if options is None:
-            results = self._variant(overridden, False).run(given, None)
+            results = self._run_session(self._session_for(overridden, False)[1], given, None, bound)
         else:
-            results = self._run_recorded(named, overridden, options)
+            results = self._run_recorded(named, overridden, options, bound)
         return place(results) if bound is None else bound.fill(results, place)
 
-    def _run_recorded(self, named: dict[str, Any], overridden: frozenset[str], options: ExecutionOptions) -> list[Any]:
-        if not isinstance(options, ExecutionOptions):
-            raise invalid(f"options must be ExecutionOptions, found {type(options).__name__}")
-        session = self._variant(overridden, bool(options.dump_minmax))
+    def _run_session(
+        self, session: Session, inputs: list[Any], times: list[StepTime] | None, bound: BoundOutputs | None
+    ) -> list[Any]:
+        """Programs write into the buffers only if all are known to fit, so that a refusal of one writes nothing."""
+        if bound is not None:
+            route = session.route_for(inputs)
+            if route is not None and bound.fit(route.output_forms()):
+                return session.run(inputs, times, route, bound.buffers)
+        return session.run(inputs, times)
+
+    def _run_recorded(
+        self, named: dict[str, Any], overridden: frozenset[str], options: ExecutionOptions, bound: BoundOutputs | None
+    ) -> list[Any]:
+        from clika_core._runtime import records
+
+        variant, session = self._session_for(overridden, bool(options.dump_minmax))
         times: list[StepTime] | None = [] if options.profile or options.trace else None
         outer, self.local.options = getattr(self.local, "options", None), options
         try:
-            results = session.run(list(named.values()), times)
+            results = self._run_session(session, list(named.values()), times, None if options.dump_minmax else bound)
         finally:
             self.local.options = outer
         if options.profile:
@@ -136,40 +163,22 @@ class Engine:
             self.local.trace = records.trace_of(times or ())
             records.write(self.local.trace, options.trace)
         if options.dump_minmax:
-            values = named | {value.name: x for value, x in zip(session.graph.outputs, results, strict=True)}
+            values = named | dict(zip(variant.planner.output_names, results, strict=True))
             self.local.minmax = records.ranges_of({n: tensors.to_host(x, self.device) for n, x in values.items()})
             records.write(self.local.minmax, options.dump_minmax)
         return results[: len(self.interface.outputs)]
 
-    def _variant(self, overridden: frozenset[str], all_values: bool) -> Session:
+    def _session_for(self, overridden: frozenset[str], all_values: bool) -> tuple[Variant, Session]:
         if not overridden and not all_values:
-            return self._session
+            return self.variant, self._session
         key = overridden, all_values
-        if (session := self._variants.get(key)) is None:
-            if len(self._variants) >= MAX_VARIANTS:
-                self._variants.clear()
-            session = self._variants[key] = self._new_session(overridden, all_values, self.ranks)
-        return session
+        if (found := self._others.get(key)) is None:
+            if len(self._others) >= MAX_VARIANTS:
+                self._others.clear()
+            variant = Variant(self.compiler, self.ranks, overridden, all_values)
+            found = self._others[key] = variant, variant.session(())
+        return found
 
-    def _new_session(self, overridden: frozenset[str], all_values: bool, ranks: Mapping[int, int]) -> Session:
-        scope = Scope(self._model.opset_imports)
-        graph = scope.convert(self._model.graph, overridden)
-        for node in graph.nodes:
-            node.precedence = ranks.get(node.index, 0)
-        if all_values:
-            values = (scope.values.get(value) for node in self._model.graph for value in node.outputs)
-            graph.outputs += [value for value in values if value is not None and value.constant is None]
-        if self.device.is_host:
-            join_low_bit_products(graph)
-        graph = in_float32(graph, self._workshop.assigner)
-        describe_rows(graph, graph.input_specs, self._workshop.assigner.takes_row_shapes)
-        return Session(graph, [self.interface.declared[value.name] for value in graph.inputs], self._workshop)
-
-    def placement_report(self) -> PlacementReport:
+    def latest_summary(self) -> Summary:
         with self.device.activate(self.stream):
-            plan = self._session.plan
-        nodes = []
-        for index, node in enumerate(self._model.graph):
-            placed = plan.placements.get(index) or NodePlacement("", "", str(self.device), "folded")
-            nodes.append(attrs.evolve(placed, name=node.name or "", op_type=node.op_type))
-        return PlacementReport(nodes, plan.transfers, plan.partitions)
+            return self._session.latest_plan().summary

@@ -53,7 +53,7 @@ class Executor:
             raise invalid(f"ranks must map node indices to integers, found {ranks!r}")
         for index in ranks:
             _at(range(count), index, "node")
-        self.graph._finalized().rank(ranks)
+        self.graph._finalized().prepare(ranks)
 
     @property
     def current_options(self) -> ExecutionOptions:

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import onnx_ir as ir
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from clika_core._errors import invalid
-from clika_core._frontend.files.specs import spec_of
 from clika_core._plugins.placement import Device
 from clika_core._runtime import tensors
+from clika_core._types import TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Interface:
     """A graph's inputs and outputs. `defaulted` inputs have an initializer, and may be fed by name."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self.declared = {spec.name: spec for spec in map(spec_of, graph.inputs)}
-        self.defaulted = {value.name or "" for value in graph.inputs if value.const_value is not None}
+    def __init__(
+        self, declared: Sequence[TensorSpec], defaulted: Collection[str], outputs: Sequence[TensorSpec]
+    ) -> None:
+        self.declared = {spec.name: spec for spec in declared}
+        self.defaulted = set(defaulted)
         self.inputs = [spec for name, spec in self.declared.items() if name not in self.defaulted]
-        self.outputs = [spec_of(value) for value in graph.outputs]
+        self.outputs = list(outputs)
         self.input_names = [spec.name for spec in self.inputs]
         self.output_names = [spec.name for spec in self.outputs]
         self._kinds = [(spec.dtype, spec.dims) for spec in self.inputs]
+
+    @classmethod
+    def of(cls, graph: ir.Graph) -> Interface:
+        from clika_core._frontend.files.specs import spec_of
+
+        defaulted = [value.name or "" for value in graph.inputs if value.const_value is not None]
+        return cls([*map(spec_of, graph.inputs)], defaulted, [*map(spec_of, graph.outputs)])
+
+    def as_data(self) -> tuple[Any, ...]:
+        """The arguments that make it again."""
+        return tuple(self.declared.values()), tuple(sorted(self.defaulted)), tuple(self.outputs)
 
     def fits(self, found: Sequence[tuple[tuple[int, ...], Any] | None]) -> bool:
         """Whether arrays of these shapes and types are just as declared. A decoder's many caches are checked as one."""

@@ -1,55 +1,90 @@
-"""ModelGraph: a compiled model, from optimizing and placing to serving."""
+"""ModelGraph: a compiled model, from optimizing and placing to serving.
+
+What needs ONNX is imported inside the methods that use it, since a warm start does not.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
-import onnx_ir as ir
 
 from clika_core import _forking
-from clika_core._compiler.analysis import declare_outputs
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._frontend.files.weights import check_weights_unchanged
-from clika_core._frontend.files.writing import dump_model, restore_model
-from clika_core._frontend.model.copying import copy_model
-from clika_core._frontend.optimizer.driver import optimize
-from clika_core._frontend.optimizer.options import OptimizeOptions
-from clika_core._frontend.optimizer.report import OptimizeReport
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
+from clika_core._runtime.contents import Contents
 from clika_core._runtime.engine import Engine
-from clika_core._runtime.executor import Executor
 from clika_core._runtime.feeds import Interface
-from clika_core._runtime.reports import PlacementReport
+from clika_core._runtime.plan_sources import Keeper
+from clika_core._runtime.storage.archive import Damaged
+from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup
+from clika_core._runtime.storage.stored_graph import StoredGraph
 from clika_core._types import CompileOptions, ExecutionOptions, TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from clika_core._frontend.optimizer.options import OptimizeOptions
+    from clika_core._frontend.optimizer.report import OptimizeReport
+    from clika_core._runtime.executor import Executor
+    from clika_core._runtime.reports import PlacementReport
 
 PICKLE_FORMAT = 1
 
 
-@attrs.define
-class _Contents:
-    model: ir.Model
-    options: CompileOptions
-    transforms: list[Callable[[ir.Model], bool]]
-    device: Device
-    stream: Stream | None = None
-
-
 class ModelGraph:
-    """A model on its way to a device, or serving there. Get one from `clika.load` or `OnnxModel.compile`."""
+    """A model on its way to a device, or serving there. Get one from `clika.load` or `OnnxModel.compile`.
+
+    Any number of threads may run it at once. After `close` or `take`, every use is FAILED_PRECONDITION.
+    """
 
     @_forking.postponed()
     def __init__(self, model: ir.Model, options: CompileOptions) -> None:
-        registry = installed()
-        declare_outputs(model)
-        self._adopt(_Contents(model, options, [*registry.transforms()], registry.resolve("cpu")[0]), None)
+        from clika_core._compiler.analysis import declare_outputs
 
-    def _adopt(self, contents: _Contents | None, engine: Engine | None) -> None:
+        declare_outputs(model)
+        contents = Contents(model, options, installed().resolve("cpu")[0])
+        contents.transforms = [*installed().transforms()]
+        self._adopt(contents, None)
+
+    @classmethod
+    def _from_stored(
+        cls,
+        stored: StoredGraph,
+        where: Any,
+        options: CompileOptions,
+        ranks: Mapping[int, int],
+        *,
+        with_plans: bool = True,
+        keeper: Keeper | None = None,
+    ) -> ModelGraph:
+        """A finalized graph. Raises Damaged if what is stored makes none."""
+        device, stream = installed().resolve(where)
+        contents = Contents(stored, options, device)
+        contents.stream = stream
+        plans = stored.plans() if with_plans else None
+        if not plans:
+            contents.set_model(stored.model())
+        try:
+            engine = Engine(contents, device, stream, reuses_weights=with_plans)
+            engine.warn_of(engine.prepare(ranks, plans, keeper))
+        except (ClikaError, Damaged, Warning):
+            raise
+        except Exception as error:
+            if plans and not isinstance(error, MemoryError):
+                raise Damaged(f"malformed ({type(error).__name__}: {error})") from error
+            raise _failure("finalizing", device, error) from error
+        graph = object.__new__(cls)
+        graph._adopt(contents, engine)
+        return graph
+
+    def _adopt(self, contents: Contents | None, engine: Engine | None) -> None:
         self._contents, self._engine = contents, engine
         self._after_fork()
         _forking.watch(self)
@@ -59,33 +94,40 @@ class ModelGraph:
 
     @property
     def device(self) -> Device:
+        """Where it serves, or will once it is finalized."""
         return self._held().device
 
     @property
     def model(self) -> ir.Model:
         """The graph as it stands, optimized or not. Change it through `transforms` only."""
-        return self._held().model
+        return self._held().get_model()
 
     @property
     def input_names(self) -> list[str]:
+        """The inputs that must be fed, in order. Those that have an initializer are not listed."""
         return list(self._interface().input_names)
 
     @property
     def output_names(self) -> list[str]:
+        """In the order of `run`'s results."""
         return list(self._interface().output_names)
 
     def inputs(self) -> list[TensorSpec]:
+        """What the model declares for each of `input_names`."""
         return list(self._interface().inputs)
 
     def outputs(self) -> list[TensorSpec]:
+        """What the model declares for each of `output_names`."""
         return list(self._interface().outputs)
 
     @property
     def is_finalized(self) -> bool:
+        """Whether it can run."""
         return self._engine is not None
 
     @property
     def is_empty(self) -> bool:
+        """Whether it was closed, or taken from."""
         return self._contents is None
 
     @property
@@ -99,20 +141,28 @@ class ModelGraph:
 
     @property
     def executor(self) -> Executor:
+        """A view of the finalized graph by position, with the records of this thread's last run."""
+        from clika_core._runtime.executor import Executor
+
         self._finalized()
         return Executor(self)
 
     @_forking.postponed()
     def optimize(self, options: OptimizeOptions | None = None) -> OptimizeReport:
-        """Repeat the transforms until nothing changes. One that fails is undone and skipped."""
+        """Repeat the transforms until nothing changes. One that fails is undone and skipped. Only before `finalize`."""
+        from clika_core._frontend.files.weights import check_weights_unchanged
+        from clika_core._frontend.optimizer.driver import optimize
+        from clika_core._frontend.optimizer.options import OptimizeOptions
+
         options = options or OptimizeOptions()
         with self._lock:
             contents = self._held()
             if self.is_finalized:
                 raise ClikaError(Status.FAILED_PRECONDITION, "a finalized graph cannot be optimized any more")
-            check_weights_unchanged(contents.model)
-            model = _specialized(contents) if options.specialize else contents.model
-            contents.model, report = optimize(model, contents.transforms, options)
+            check_weights_unchanged(contents.get_model())
+            model = _specialized(contents) if options.specialize else contents.get_model()
+            optimized, report = optimize(model, contents.transforms, options)
+            contents.set_model(optimized)
             return report
 
     def to(self, where: Device | Stream | str | Any) -> Self:
@@ -129,16 +179,35 @@ class ModelGraph:
         return self
 
     def finalize(self) -> Self:
-        """Place the nodes, pack the weights, and plan order and memory."""
+        """Place the nodes, pack the weights, and plan order and memory. A second call changes nothing.
+
+        From then on the graph does not depend on the model's files, which may be changed or deleted.
+        """
         with self._lock:
             contents = self._held()
-            self._engine = self._engine or _build(contents, contents.device, contents.stream, {})
+            engine = self._engine or _build(contents, contents.device, contents.stream, {})
+            if contents.stored is None:
+                from clika_core._frontend.files.weights import detach_weights
+
+                detach_weights(contents.get_model())
+            self._engine = engine
         return self
 
     finalize_graph = finalize
 
+    def _finalize_into(self, cache: CacheLookup) -> CacheEntry | None:
+        """Compile and store. Only if that fails is `finalize` needed, to make this graph independent of its files."""
+        contents = self._held()
+        self._engine = engine = _build(contents, contents.device, contents.stream, {})
+        return cache.store(self.model, engine.interface, engine.variant.kept(), engine.compiler.packed_here())
+
     def run(self, inputs: Any, bound_outputs: Any = None, *, options: ExecutionOptions | None = None) -> list[Any]:
-        """Compute the outputs from a list or dict of inputs, into the given buffers where there are some."""
+        """Compute the outputs from a list or dict of inputs. They are fresh arrays, in the order of `output_names`.
+
+        `bound_outputs` is a list or dict of buffers, which are written and returned in the place of fresh arrays. A
+        buffer must have its output's type and shape, be writable, and overlap no input and no other buffer. If one is
+        refused, none is written. After any other error their contents are undefined, and the graph serves on.
+        """
         while True:
             engine = self._engine or self._finalized()
             running = engine.running
@@ -154,7 +223,23 @@ class ModelGraph:
                 running.pop()
 
     def placement_report(self) -> PlacementReport:
-        return self._finalized().placement_report()
+        """Where each node of `model` runs, under the plan that served last."""
+        from clika_core._runtime.reports import report_of
+
+        summary = self._finalized().latest_summary()
+        return report_of(summary, [(node.name or "", node.op_type) for node in self.model.graph], str(self.device))
+
+    @_forking.postponed()
+    def save_compiled(self, path: str | os.PathLike[str]) -> None:
+        """Write the finalized graph as one file for `clika.load_compiled`, atomically.
+
+        The file has the plans made so far, their machine code and packed weights, and the ONNX that they came from.
+        A backend that cannot store its code, as the GPU backends cannot, compiles again when the file is opened.
+        """
+        from clika_core._runtime import compiled
+
+        with self._lock:
+            compiled.save(self._held(), self._finalized(), path)
 
     def take(self) -> ModelGraph:
         """Hand the graph to a new object, and leave this one empty."""
@@ -165,16 +250,13 @@ class ModelGraph:
         return heir
 
     def close(self) -> None:
-        """Wait for running calls, and release the memory on host and device."""
+        """Wait for running calls, and release the memory on host and device. A second call changes nothing."""
         with self._lock:
             contents, engine = self._contents, self._engine
             self._contents = self._engine = None
             _retire(engine, None)
         if contents is not None:
-            # onnx_ir's graphs are cyclic, so the weights would otherwise stay until a full collection.
-            for graph in contents.model.graphs():
-                for value in graph.initializers.values():
-                    value.const_value = None
+            contents.release()
 
     def __enter__(self) -> Self:
         self._held()
@@ -188,9 +270,11 @@ class ModelGraph:
         return f"<ModelGraph, {state}>"
 
     def __getstate__(self) -> dict[str, Any]:
+        from clika_core._frontend.files.writing import dump_model
+
         with self._lock:
             contents, engine = self._held(), self._engine
-            model, weights = dump_model(contents.model)
+            model, weights = dump_model(contents.get_model())
             built_in = {id(transform): transform.name for transform in installed().transforms()}
             # A finalized graph has no more use for a function of the caller's, which may not pickle.
             transforms = [built_in.get(id(t), t) for t in contents.transforms if id(t) in built_in or not engine]
@@ -205,6 +289,8 @@ class ModelGraph:
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        from clika_core._frontend.files.writing import restore_model
+
         if state.get("format") != PICKLE_FORMAT:
             found = state.get("format")
             raise invalid(f"this ModelGraph was pickled in format {found}, and this clika reads {PICKLE_FORMAT}")
@@ -215,7 +301,7 @@ class ModelGraph:
         if state["ranks"] is not None:
             self._engine = _build(contents, contents.device, None, state["ranks"])
 
-    def _held(self) -> _Contents:
+    def _held(self) -> Contents:
         if (contents := self._contents) is None:
             raise ClikaError(Status.FAILED_PRECONDITION, "this ModelGraph is empty: it was closed, or taken")
         return contents
@@ -228,17 +314,19 @@ class ModelGraph:
 
     def _interface(self) -> Interface:
         engine = self._engine
-        return engine.interface if engine else Interface(self._held().model.graph)
+        return engine.interface if engine else self._held().interface()
 
 
 @_forking.postponed()
-def _build(contents: _Contents, device: Device, stream: Stream | None, ranks: dict[int, int]) -> Engine:
+def _build(contents: Contents, device: Device, stream: Stream | None, ranks: Mapping[int, int]) -> Engine:
     try:
-        return Engine(contents.model, contents.options, device, stream, ranks)
+        engine = Engine(contents, device, stream, reuses_weights=False)
+        engine.warn_of(engine.prepare(ranks))
     except ClikaError:
         raise
     except Exception as error:
         raise _failure("finalizing", device, error) from error
+    return engine
 
 
 def _failure(action: str, device: Device, error: Exception) -> ClikaError:
@@ -257,12 +345,16 @@ def _retire(engine: Engine | None, successor: Engine | None) -> None:
         engine.release(successor)
 
 
-def _specialized(contents: _Contents) -> ir.Model:
+def _specialized(contents: Contents) -> ir.Model:
     """A clone whose inputs have the shapes of the samples."""
+    import onnx_ir as ir
+
+    from clika_core._frontend.model.copying import copy_model
+
     if contents.options.sample_inputs is None:
         raise ClikaError(Status.FAILED_PRECONDITION, "specialize needs CompileOptions.sample_inputs")
-    model = copy_model(contents.model)
-    samples = Interface(model.graph).accept(contents.options.sample_inputs, contents.device)
+    model = copy_model(contents.get_model())
+    samples = Interface.of(model.graph).accept(contents.options.sample_inputs, contents.device)
     for value in model.graph.inputs:
         if (shape := getattr(samples.get(value.name or ""), "shape", None)) is not None:
             value.shape = ir.Shape(shape)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
+from clika_core._ir.plan import Summary
 from clika_core._printable import printable
 
 
@@ -46,3 +47,10 @@ class PlacementReport:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += [f"transfer {printable(move.value)}: {move.source} -> {move.destination}" for move in self.transfers]
         return "\n".join(lines)
+
+
+def report_of(summary: Summary, nodes: Iterable[tuple[str, str]], device: str) -> PlacementReport:
+    """`nodes` has the name and the operator of each node of the model."""
+    folded = device, "folded", ""
+    placements = [NodePlacement(*node, *summary.placements.get(index, folded)) for index, node in enumerate(nodes)]
+    return PlacementReport(placements, [Transfer(*transfer) for transfer in summary.transfers], summary.partitions)

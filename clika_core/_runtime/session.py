@@ -1,227 +1,229 @@
-"""Serves one graph or subgraph: finds the plan whose assumptions a run meets, or makes one."""
+"""Serves one graph or subgraph: finds the plan whose assumptions a run meets, or has one compiled."""
 
 from __future__ import annotations
 
-import contextlib
 import threading
-import warnings
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, Protocol
 
 from clika_core import _forking
-from clika_core._compiler.tracing import Tracer
-from clika_core._errors import ClikaError, invalid
-from clika_core._ir.dims import TooComplex
-from clika_core._ir.graph import FlatGraph, nodes_in_bodies
-from clika_core._ir.nodes import Node, Value
+from clika_core._ir.graph import INPUTS, Path
 from clika_core._ir.observation import Observation, observe
-from clika_core._plugins.partitions import StepTime
-from clika_core._runtime import tensors
-from clika_core._runtime.assembly import Assembly, BodyBinder, Workshop
-from clika_core._runtime.plan import Plan, Runner
-from clika_core._runtime.steps import Misfit, Miss, Run
-from clika_core._types import TensorSpec
-from clika_core.ops._context import Context
+from clika_core._ir.plan import KeptPlans, NoPlan, Plan
+from clika_core._runtime.admission import NeedsPlainKernels, WrongPlan
+from clika_core._runtime.loaded_plan import LoadedPlan, Times
 
-# Past this many plans, or attempts in one run, the plan that assumes nothing takes over.
 MAX_PLANS = 16
+#: After so many new plans in one run, the general plan finishes it.
 MAX_ATTEMPTS = 6
-MAX_SIGNATURES = 256
+MAX_ROUTES = 256
+#: What is left of each plan's count of uses after an eviction.
+FADING = 0.8
+#: The most time that a graph may spend, in a row, on compiling plans that evict others. Runs on the general plan
+#: earn it back, so inputs that never repeat cost at most twice what plain kernels do.
+CHURN_SECONDS = 10.0
 
-Route = tuple[Runner, Mapping[str, int], Plan]
+Hints = dict[Path, Observation]
+Signature = tuple[Any, ...]
 
 
-class PlanningWarning(RuntimeWarning):
-    """A backend failed to compile a graph, which runs on plain kernels instead."""
+class Route:
+    """The plan that served inputs of some shapes and types, and the values that they give its symbols."""
+
+    __slots__ = ("_output_forms", "plan", "sizes")
+
+    def __init__(self, plan: LoadedPlan, sizes: Mapping[str, int]) -> None:
+        self.plan, self.sizes = plan, sizes
+        self._output_forms: list[tuple[Any, Any] | None] | None = None
+
+    def output_forms(self) -> list[tuple[Any, Any] | None]:
+        """The shape and type of each output, where those are known before the run."""
+        if self._output_forms is None:
+            self._output_forms = self.plan.output_forms(self.sizes)
+        return self._output_forms
 
 
-class _NeedsInputs(Exception):
-    """Whether the device takes every node depends on the inputs of the first run."""
+class PlanSource(Protocol):
+    """Compiles, loads and stores the plans of one graph."""
+
+    def compile(self, hints: Hints) -> Plan | NoPlan: ...
+
+    def compile_general(self) -> Plan: ...
+
+    def load(self, plan: Plan) -> LoadedPlan: ...
+
+    def keep(self, plans: KeptPlans) -> None: ...
 
 
 class Session:
-    def __init__(self, graph: FlatGraph, specs: Sequence[TensorSpec | None], workshop: Workshop) -> None:
-        self.graph, self._specs, self._workshop = graph, specs, workshop
-        self.device = workshop.assigner.device
-        self._plans: list[Plan] = []
-        self._general: Plan | None = None
-        self._bodies: dict[FlatGraph, Session] = {}
-        #: By the inputs' shapes and types.
-        self.routes: dict[tuple[Any, ...], Route] = {}
+    def __init__(self, source: PlanSource, stored: KeptPlans) -> None:
+        self._source = source
+        self._plans: list[LoadedPlan] = []
+        #: Stored plans, which are loaded when those before them do not fit.
+        self._waiting, self._stored_general = [*stored.plans[:MAX_PLANS]], stored.general
+        self._general: LoadedPlan | None = None
+        self._only_general = stored.only_general
+        #: Compiled here, and to be stored once they have served.
+        self._unsaved: set[LoadedPlan] = set()
+        self._churn_allowance = CHURN_SECONDS
+        self.routes: dict[Signature, Route] = {}
         self._after_fork()
         _forking.watch(self)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    @property
-    def plan(self) -> Plan:
-        """The plan that served last."""
-        return self._plans[0] if self._plans else self._general_plan()
+    def latest_plan(self) -> Plan:
+        """The plan that served last, or else the one that the next run tries first."""
+        with self._lock:
+            return (self._next_plan(()) or self._general_plan()).plan
 
-    def prepare(self, samples: Sequence[Any] | None) -> list[Node]:
-        """Plan ahead of any run, and refuse what can never run. Returns the nodes that fall back to the CPU."""
-        assigner, inner = self._workshop.assigner, list(nodes_in_bodies(self.graph))
-        if problems := [(node, why) for node in inner if (why := assigner.never_runs(node))]:
-            raise assigner.refusal(self._assemble({}, general=True).problems + problems)
-        fallbacks = [node for node in inner if assigner.always_falls_back(node)]
-        with contextlib.suppress(_NeedsInputs):
-            plan = self._new_plan({} if samples is None else self._sight(samples)) or self._general_plan()
-            fallbacks += plan.fallbacks
-        return fallbacks
+    def kept(self) -> KeptPlans:
+        with self._lock:
+            plans = (*(loaded.plan for loaded in self._plans), *self._waiting)
+            return KeptPlans(plans, self._general.plan if self._general else self._stored_general, self._only_general)
 
-    def run(self, inputs: Sequence[Any], times: list[StepTime] | None, route: Route | None = None) -> list[Any]:
-        route = route or self.routes.get(signature(inputs))
+    def prepare(self, samples: Sequence[Any] | None) -> Plan | None:
+        """Plan ahead of any run, and refuse what can never run. None if that depends on the first run's inputs."""
+        outcome = self._next_plan(()) or self._new_plan(_hints_of(samples or ()))
+        if outcome is NoPlan.BEFORE_A_RUN:
+            return None
+        plan = self._general_plan() if isinstance(outcome, NoPlan) else outcome
+        self._unsaved.discard(plan)  # It is stored with the model.
+        return plan.plan
+
+    def route_for(self, inputs: Sequence[Any]) -> Route | None:
+        """None leaves the inputs to a search among the plans."""
+        key = signature(inputs)
+        return self.routes.get(key) or self.quick_route(inputs, key)
+
+    def quick_route(self, inputs: Sequence[Any], key: Signature) -> Route | None:
+        """For arrays that nobody has checked yet: a route by the last plan, if that plan itself checks them in full."""
+        plan = next(iter(self._plans), None)
+        if plan is None or plan in self._unsaved or not plan.checks_all_of(inputs):
+            return None
+        try:
+            sizes = plan.admit(inputs)
+        except NeedsPlainKernels:
+            return None
+        return None if sizes is None else self._remember(key, Route(plan, sizes))
+
+    def run(self, inputs: Sequence[Any], times: Times, route: Route | None = None, buffers: Any = None) -> list[Any]:
+        """Only a known route writes into `buffers`."""
+        route = route or self.route_for(inputs)
         if route is None:
             return self._search(inputs, times, {}, None)
+        recorded = len(times or ())
         try:
-            return route[0](inputs, route[1], times)
-        except Miss as miss:
-            return self._search(inputs, times, dict(miss.sightings), route[2])
+            return route.plan.run(inputs, route.sizes, times, buffers)
+        except WrongPlan as wrong:
+            hints = dict(wrong.observations)
+        if times:
+            del times[recorded:]
+        return self._search(inputs, times, hints, route.plan)
 
-    def _search(
-        self, inputs: Sequence[Any], times: list[StepTime] | None, hints: dict[Value, Observation], failed: Plan | None
-    ) -> list[Any]:
+    def _search(self, inputs: Sequence[Any], times: Times, hints: Hints, failed: LoadedPlan | None) -> list[Any]:
         tried, attempts = {failed}, 0
         while attempts < MAX_ATTEMPTS:
             with self._lock:
-                plan = next((plan for plan in self._plans if plan not in tried), None)
-                if plan is None:
+                plan: LoadedPlan | NoPlan | None = self._next_plan(tried)
+                if plan is None and (len(self._plans) < MAX_PLANS or self._churn_allowance > 0):
                     attempts += 1
-                    plan = self._new_plan(self._sight(inputs) | hints) if len(self._plans) < MAX_PLANS else None
+                    plan = self._new_plan(_hints_of(inputs) | hints)
             if plan is None:
+                return self._serve_while_churning(inputs, times)
+            if isinstance(plan, NoPlan):
                 break
             tried.add(plan)
-            seen = plan.provisional
+            is_provisional = plan.hinted is not None
             try:
-                sizes = (
-                    plan.admit(inputs)
-                    if seen is None or all(("inputs", i) in seen for i in range(len(inputs)))
-                    else None
-                )
-                if sizes is not None:
-                    return self._serve(plan, inputs, sizes, times)
-            except Misfit:
+                if (sizes := plan.admit(inputs)) is not None:
+                    return self._serve(Route(plan, sizes), inputs, times)
+            except NeedsPlainKernels:
                 break
-            except Miss as miss:
-                hints |= miss.sightings
-            if seen is not None:
-                with self._lock:
-                    self._plans = [other for other in self._plans if other is not plan]
-        return self._serve(self._general_plan(), inputs, {}, times)
+            except WrongPlan as wrong:
+                hints |= wrong.observations
+            if is_provisional:
+                self._drop(plan)
+        return self._serve(Route(self._general_plan(), {}), inputs, times)
 
-    def _serve(
-        self, plan: Plan, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None
-    ) -> list[Any]:
-        runner = plan.runner(len(inputs))
-        recorded: list[StepTime] | None = None if times is None else []  # An attempt that misses leaves no record.
-        outputs = runner(inputs, sizes, recorded)
+    def _serve(self, route: Route, inputs: Sequence[Any], times: Times) -> list[Any]:
+        plan = route.plan
+        recorded: Times = None if times is None else []  # An attempt that fails leaves no record.
+        outputs = plan.run(inputs, route.sizes, recorded)
         if times is not None:
             times += recorded or ()
         with self._lock:
-            if len(self.routes) >= MAX_SIGNATURES:
-                self.routes.clear()
-            self.routes[signature(inputs)] = runner, sizes, plan
-            self._plans.sort(key=lambda other: other is not plan)
+            is_general = plan is self._general
+            if is_general or plan in self._plans:
+                self._remember(signature(inputs), route)
+            self._plans = sorted(self._plans, key=lambda other: other is not plan)
+            is_new = plan in self._unsaved
+            self._unsaved.discard(plan)
+        if is_new:
+            self._source.keep(KeptPlans((), plan.plan, self._only_general) if is_general else KeptPlans((plan.plan,)))
         return outputs
 
-    @_forking.postponed()
-    def _new_plan(self, hints: Mapping[Value, Observation]) -> Plan | None:
-        """None leaves the run to the general plan."""
-        if not self._workshop.assigner.compiles:
-            return None
-        context = Context()
-        try:
-            assembly = self._assemble(hints, context=context)
-        except TooComplex:
-            return self._give_up()
-        except ClikaError:
-            # The error is certain only if it rests on no guess.
-            if not any(context.stages.values()) and (hints or not context.guards):
-                raise
-            return None
-        if assembly.problems:
-            assigner = self._workshop.assigner
-            if context.wants_hints and not hints and not any(assigner.never_runs(n) for n, _ in assembly.problems):
-                raise _NeedsInputs
-            raise assigner.refusal(assembly.problems)
-        try:
-            plan = assembly.build()
-        except (ClikaError, MemoryError):
-            raise
-        except TooComplex:
-            return self._give_up()
-        except Exception as error:
-            message = f"compiling failed, so plain kernels run instead: {type(error).__name__}: {error}"
-            warnings.warn(message, PlanningWarning, stacklevel=2)
-            return self._give_up()
-        plan.provisional = set(hints) if context.wants_hints else None
-        self._plans.insert(0, plan)
+    def _serve_while_churning(self, inputs: Sequence[Any], times: Times) -> list[Any]:
+        """No route is kept, so that these inputs get a plan of their own once that pays."""
+        plan, start = self._general_plan(), time.perf_counter()
+        outputs = plan.run(inputs, {}, times)
+        self._churn_allowance = min(self._churn_allowance + time.perf_counter() - start, CHURN_SECONDS)
+        return outputs
+
+    def _remember(self, key: Signature, route: Route) -> Route:
+        if len(self.routes) >= MAX_ROUTES:
+            self.routes.clear()
+        self.routes[key] = route
+        return route
+
+    def _next_plan(self, tried: Any) -> LoadedPlan | None:
+        if (plan := next((plan for plan in self._plans if plan not in tried), None)) is None and self._waiting:
+            plan = self._source.load(self._waiting[0])
+            self._plans, self._waiting = [*self._plans, plan], self._waiting[1:]
         return plan
 
-    def _give_up(self) -> Plan:
-        self._plans = [self._general_plan()] * MAX_PLANS
-        return self._plans[0]
+    @_forking.postponed()
+    def _new_plan(self, hints: Hints) -> LoadedPlan | NoPlan:
+        start = time.perf_counter()
+        outcome = NoPlan.FOR_ANY_INPUTS if self._only_general else self._source.compile(hints)
+        if isinstance(outcome, NoPlan):
+            self._only_general = outcome is NoPlan.FOR_ANY_INPUTS
+            return outcome
+        plan = self._source.load(outcome)
+        if len(self._plans) >= MAX_PLANS:
+            self._evict_least_used()
+            self._churn_allowance -= time.perf_counter() - start
+        self._plans = [plan, *self._plans]
+        self._unsaved.add(plan)
+        return plan
 
-    def _general_plan(self) -> Plan:
+    def _evict_least_used(self) -> None:
+        """Of equals, the one that served longest ago. Counts fade, so that an old favourite does not stay for ever."""
+        self._drop(min(reversed(self._plans), key=lambda plan: plan.uses))
+        for plan in self._plans:
+            plan.uses *= FADING
+
+    def _drop(self, plan: LoadedPlan) -> None:
+        with self._lock:
+            self._plans = [other for other in self._plans if other is not plan]
+            self.routes = {key: route for key, route in self.routes.copy().items() if route.plan is not plan}
+            self._unsaved.discard(plan)
+
+    def _general_plan(self) -> LoadedPlan:
         with self._lock:
             if self._general is None:
                 with _forking.postponed():
-                    assembly = self._assemble({}, general=True)
-                    if assembly.problems:
-                        raise self._workshop.assigner.refusal(assembly.problems)
-                    self._general = assembly.build()
+                    self._general = self._source.load(self._stored_general or self._source.compile_general())
+                if self._stored_general is None:
+                    self._unsaved.add(self._general)
             return self._general
 
-    def _assemble(
-        self, hints: Mapping[Value, Observation], *, general: bool = False, context: Context | None = None
-    ) -> Assembly:
-        """A function body that the device cannot take in full is no gain: its node falls back, or is refused, whole."""
-        self._workshop.check_file()
-        whole: set[int] = set()
 
-        def expand(origin: Node, node: Node) -> FlatGraph | None:
-            return self._workshop.assigner.expansion(origin, node, to_stay_on_device=node.index not in whole)
-
-        while True:
-            regions = self._workshop.assigner.regions
-            tracer = Tracer(context or Context(), hints, expand, types_only=general, regions=regions)
-            trace = tracer.trace(self.graph, self._specs)
-            assembly = Assembly(trace, self._workshop, self._body_binder)
-            stranded = {node.index for node in (*assembly.fallbacks, *dict(assembly.problems))} & trace.expanded
-            if stranded <= whole:
-                return assembly
-            whole |= stranded
-
-    def _body_binder(self, body: FlatGraph) -> BodyBinder:
-        if body not in self._bodies:
-            self._bodies[body] = Session(body, [None] * len(body.inputs), self._workshop)
-        session = self._bodies[body]
-        return lambda captured, run: Body(session, captured, run)
-
-    def _sight(self, inputs: Sequence[Any]) -> dict[Value, Observation]:
-        return {("inputs", i): observe(x) for i, x in enumerate(inputs)}
-
-
-class Body:
-    """A subgraph as a control-flow kernel sees it: a function of its inputs, with the outer values bound."""
-
-    def __init__(self, session: Session, captured: Sequence[Any], run: Run) -> None:
-        self._session, self._captured, self._times = session, captured, run.times
-        self.input_specs = session.graph.input_specs
-        self.output_specs = session.graph.output_specs
-
-    def __call__(self, *inputs: Any) -> list[Any]:
-        expected = len(self._session.graph.inputs) - len(self._captured)
-        if len(inputs) != expected:
-            raise invalid(f"its subgraph takes {expected} inputs, but gets {len(inputs)}")
-        arrays = (np.asarray(x) if isinstance(x, np.generic) else x for x in inputs)
-        outputs = self._session.run([*arrays, *self._captured], self._times)
-        device = self._session.device
-        return outputs if device.is_host else tensors.to_host(outputs, device)
-
-
-def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
+def signature(inputs: Sequence[Any]) -> Signature:
     return tuple([(x.shape, x.dtype) if hasattr(x, "shape") else None for x in inputs])
+
+
+def _hints_of(inputs: Sequence[Any]) -> Hints:
+    return {(INPUTS, position): observe(value) for position, value in enumerate(inputs)}

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from clika_core._errors import invalid
-from clika_core._frontend.files.reading import file_error
+from clika_core._frontend.files.sources import file_error
 from clika_core.conformance._cases import EDITION, Case, Settings
 from clika_core.conformance._results import Gap, Outcome, Result
 

@@ -15,9 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from clika_core._errors import ClikaError, Status
+from clika_core._errors import ClikaError, PlanningWarning, Status
 from clika_core._plugins.registry import installed, register_plugin
-from clika_core._runtime.session import PlanningWarning
 from clika_core.conformance._cases import Settings
 from clika_core.conformance._comparison import Mismatch
 from clika_core.conformance._results import Outcome

@@ -119,6 +119,11 @@ class Accelerator(Device):
         """The tensor, or a copy of it, row-major at the start of its memory."""
         return tensor if self._is_dense(tensor) else self.copy(tensor)
 
+    def span(self, tensor: Any) -> tuple[int, int]:
+        home, start = self.address(tensor)
+        low, high = _span(tensor, start) if tensor.nbytes else (start, start)
+        return low + (hash(home) << 64), high + (hash(home) << 64)
+
     def overlaps(self, first: Any, second: Any) -> bool:
         (home, start), (other_home, other_start) = self.address(first), self.address(second)
         if home != other_home or not first.nbytes or not second.nbytes:

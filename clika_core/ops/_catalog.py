@@ -33,9 +33,8 @@ def record_of(node: Node) -> Operator | None:
     return built_in().get(node.operator) or node.custom
 
 
-def custom_record(name: str) -> Operator | None:
-    """The record that a plugin or `register_operator` gives at this moment."""
-    record = installed().operators().get(name)
+def custom_record(name: str, custom: Mapping[str, Operator]) -> Operator | None:
+    record = custom.get(name)
     if record is not None and name in built_in():
         warnings.warn(f"a plugin's operator {name} is ignored, because it is built in", RuntimeWarning, stacklevel=2)
         return None
@@ -45,7 +44,7 @@ def custom_record(name: str) -> Operator | None:
 def register_operator(operator: Operator) -> None:
     """Add an operator for the graphs that this process finalizes from now on.
 
-    It takes the place of an earlier one of the same type and domain, which finalized graphs go on using. From now on
+    It takes the place of an earlier one of the same type and domain, which finalized graphs go on using. Meanwhile
     this process neither reads nor writes the cache of plans, so a package should use the hook `clika_operators`.
 
     A built-in operator cannot be replaced, because transforms and backends rely on its meaning: INVALID_ARGUMENT.

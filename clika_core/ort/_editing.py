@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from clika_core import ModelGraph, OnnxModel
 from clika_core._errors import Status
-from clika_core._frontend.files.external import ExternalData, Locate, beside
+from clika_core._frontend.files.external import ExternalData
 from clika_core._frontend.files.mapping import Contents
 from clika_core._frontend.files.reading import read_model
+from clika_core._frontend.files.sources import Locate, beside
 from clika_core._frontend.files.traversal import graphs_within
 from clika_core._frontend.files.writing import DataFile, dump_model, save_model
 from clika_core._frontend.model.preparation import prepare_for_saving

@@ -10,9 +10,10 @@ from onnx import TensorProto, helper, numpy_helper
 from support.models import INVALID, PRECONDITION, linear, parse, refused, save_external, saved, weights
 
 import clika_core as clika
+from clika_core._frontend.files.mapping import check_unchanged, drop_pages, is_file_backed
 from clika_core._frontend.files.reading import read_model
 from clika_core._frontend.files.traversal import tensors_of
-from clika_core._frontend.files.weights import check_unchanged, drop_pages, is_file_backed, to_array
+from clika_core._frontend.files.weights import to_array
 
 W = weights()
 NUMERIC_TYPES = sorted(set(helper.get_all_tensor_dtypes()) & set(ir.DataType) - {TensorProto.STRING})

@@ -6,7 +6,7 @@ from support.jit.cases import BF16, Case, byte_weights, fed, integers, normal, w
 from support.jit.guards import HOST, TARGETS, compiling_for
 from support.models import INVALID, refused
 
-from clika_core._runtime.weights import WeightStore
+from clika_core._compiler.weights import WeightStore
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -97,7 +97,7 @@ def test_dropout_mask_had_the_type_of_the_data():
 
 def test_other_domains_are_left_alone():
     node = Node("Softmax", [Value("x")], [Value("y")], domain="custom")
-    assert normalize(node, 1) == [node]
+    assert normalize(node, 1, {}) == [node]
     assert node.attributes == {}
 
 

@@ -16,7 +16,6 @@ from support.fake_device import registered
 from support.runtime import equal, floats, model, refused
 
 import clika_core as clika
-from clika_core._plugins.registry import installed
 from clika_core.ops import (
     Inferred,
     Operator,
@@ -38,12 +37,6 @@ TIMES = Operator(
 )
 W, X = floats(8, 4), floats(5, 8)
 EXPECTED = np.maximum(X @ W * -2, 0)
-
-
-@pytest.fixture(autouse=True)
-def plan_cache_restored(monkeypatch):
-    """Registering turns the cache of plans off for the process, and later tests need it."""
-    monkeypatch.setattr(installed(), "changed_in_process", installed().changed_in_process)
 
 
 def layer():
@@ -148,7 +141,6 @@ def test_a_finalized_graph_keeps_its_operator_when_it_plans_again(jit):
         equal(earlier.run([X]), [X * 3 + X[0] * 2])
     equal(earlier.run([X[None]]), [X[None] * 3 + X[0] * 2])
     equal(later.run([X]), [X + 5 + X[0]])
-    assert installed().changed_in_process
 
 
 @pytest.mark.parametrize(("pure", "expected"), [(False, [0, 1, 2]), (True, [0, 0, 0])])

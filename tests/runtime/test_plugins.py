@@ -1,17 +1,18 @@
 """Finding plugins, surviving broken ones, and what their kernels, packers, compilers and transforms get to do."""
 
 import importlib.metadata
+import traceback
 import types
 
 import attrs
 import numpy as np
 import pytest
 from support.fake_device import FakeTensor, Plugin, fake_device, on_device, registered
-from support.runtime import W, affine, auditing, equal, floats, model, refused, serves_affine
+from support.runtime import AuditedProgram, W, affine, auditing, equal, floats, model, refused, serves_affine
 
 import clika_core as clika
+from clika_core._errors import PlanningWarning
 from clika_core._plugins.registry import Registry
-from clika_core._runtime.session import PlanningWarning
 from clika_core.backend import HOOK_VERSION, Kernel, PartitionCompiler, WeightPacker, register_plugin, unregister_plugin
 from clika_core.transform import Transform
 
@@ -131,10 +132,12 @@ def test_a_kernel_that_breaks_is_named_in_the_error():
     def broken(x):
         raise RuntimeError("oops")
 
-    with registered(Plugin("cpu", kernels=[Kernel("Neg", broken, priority=99)])):
+    with registered(Plugin("cpu", kernels=[Kernel("Neg", broken, priority=99)]), "acme"):
         graph = clika.load(model(CHAIN, w=W))
-    with refused("INTERNAL", "Neg node 'c'", "oops"):
+    with pytest.raises(clika.ClikaError, match=r"Neg node 'c', in plugin 'acme'.*oops") as caught:
         graph.run([X])
+    assert caught.value.code is clika.Status.INTERNAL
+    assert traceback.extract_tb(caught.value.__cause__.__traceback__)[-1].name == "broken"
 
 
 def test_a_third_party_kernel_splits_a_compiled_partition():
@@ -149,11 +152,64 @@ def test_a_third_party_kernel_splits_a_compiled_partition():
     equal(graph.run([X]), [-(np.abs(X) + W) * W - np.abs(X)])
 
 
-def test_compiled_code_is_never_given_a_shape_other_than_the_one_it_expects():
-    liar = Kernel("Neg", lambda x: -x[:1], priority=99)
-    with auditing(), registered(Plugin("cpu", kernels=[liar])):
-        graph = clika.load(model(CHAIN, w=W))
-    equal(graph.run([X]), [-(np.abs(X[:1]) + W) * W - np.abs(X)])
+@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize(
+    ("wrong", "found"),
+    [(lambda x: -x[:1], "float32[1, 3]"), (lambda x: -x.astype(float), "float64[2, 3]"), (lambda x: None, "NoneType")],
+)
+def test_a_wrong_result_of_a_plugins_kernel_is_caught_at_that_kernel(wrong, found, jit):
+    with registered(Plugin("cpu", kernels=[Kernel("Neg", wrong, priority=99)]), "liar"):
+        graph = clika.load(model(CHAIN, w=W), jit=jit)
+    with refused("INTERNAL", "Neg node 'c'", "plugin 'liar'", "must be float32[2, 3]", found):
+        graph.run([X])
+
+
+def test_a_wrong_type_is_caught_for_an_operator_without_a_shape_rule_too():
+    with registered(Plugin("cpu", kernels=[Kernel("NonZero", lambda x: x, priority=99)]), "liar"):
+        graph = clika.load(model("(float[N,3] x) => (int64[2,M] y) { y = NonZero(x) }"))
+    with refused("INTERNAL", "NonZero node 'y'", "plugin 'liar'", "must be int64"):
+        graph.run([X])
+
+
+@pytest.mark.parametrize(("call", "cause"), [(lambda *_: 1 / 0, "division"), (lambda *_: [X, X.T], "float32[3, 2]")])
+def test_a_program_that_breaks_or_gives_a_wrong_result_is_named(call, cause):
+    class Program(AuditedProgram):
+        __call__ = call
+
+    with registered(Plugin("cpu", compilers=[PartitionCompiler("mine", lambda *_: None, Program, 99)]), "acme"):
+        graph = clika.load(affine())
+    with refused("INTERNAL", "compiler 'mine' of plugin 'acme'", "Mul node 'y'", cause):
+        graph.run([X, X])
+
+
+def compiler_that_fails_on(name):
+    def compile_partition(partition):
+        if any(node.name == name for node in partition.nodes):
+            raise RuntimeError("no room")
+        return AuditedProgram(partition)
+
+    return PartitionCompiler("picky", lambda node, _: "no" if node.op_type == "Neg" else None, compile_partition, 99)
+
+
+def test_only_the_partition_that_fails_to_compile_falls_back_with_one_warning():
+    with registered(Plugin("cpu", compilers=[compiler_that_fails_on("d")]), "acme"):
+        with pytest.warns(PlanningWarning, match="Mul node 'd'.*'picky' of plugin 'acme'.*no room") as caught:
+            graph = clika.load(model(CHAIN, w=W))
+        assert len(caught) == 1 and isinstance(caught[0].message.__cause__, RuntimeError)
+    report = graph.placement_report().nodes
+    assert [node.kernel.partition(":")[0] for node in report] == ["picky", "picky", "jit", "jit", "jit"]
+    assert "no room" in report[-1].reason
+    equal(graph.run([X]), [-(np.abs(X) + W) * W - np.abs(X)])
+
+
+def test_a_device_whose_compiler_fails_falls_back_to_the_cpu_or_is_refused():
+    broken = PartitionCompiler("broken", lambda *_: None, lambda partition: 1 / 0)
+    with fake_device([]) as device, registered(Plugin(device.backend, compilers=[broken]), "acme"):
+        with pytest.warns(RuntimeWarning) as caught:
+            serves_affine(clika.load(affine(), device))
+        assert [warning.category for warning in caught] == [PlanningWarning]
+        with refused("UNIMPLEMENTED", "cpu_fallback off", "plugin 'acme'", "division by zero"):
+            clika.load(affine(), device, cpu_fallback=False)
 
 
 def test_a_compiler_that_breaks_leaves_the_graph_to_plain_kernels_with_a_warning():

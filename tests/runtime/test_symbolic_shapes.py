@@ -1,11 +1,15 @@
 """One plan serves many sizes, and a plan whose assumptions fail gives way to another, never to a wrong answer."""
 
+import itertools
+import types
+
 import numpy as np
 import onnx
 import pytest
 from support.runtime import W, auditing, equal, floats, model, refused
 
 import clika_core as clika
+from clika_core._runtime import session
 from clika_core._runtime.session import MAX_PLANS
 
 
@@ -130,9 +134,27 @@ def test_a_loop_body_whose_values_grow_is_compiled_once(partitions):
     assert sum(any(node.op_type == "Concat" for node in partition.nodes) for partition in partitions) == 1
 
 
-def test_the_number_of_plans_is_bounded(partitions):
-    graph = clika.load(model("(float[] x) => (float[] y) { y = Neg(x) }"))
-    for rank in range(MAX_PLANS + 8):
+def run_ranks(graph, ranks):
+    for rank in ranks:
         x = floats(*[1] * rank)
         equal(graph.run([x]), [-x])
-    assert 1 < len(partitions) <= MAX_PLANS
+
+
+def test_past_the_bound_on_plans_the_least_used_is_evicted(partitions):
+    graph = clika.load(model("(float[] x) => (float[] y) { y = Neg(x) }"))
+    run_ranks(graph, [1] * 40)
+    run_ranks(graph, range(2, MAX_PLANS + 8))
+    assert graph.placement_report().nodes[0].kernel == "audit:Neg"
+    compiled = len(partitions)
+    run_ranks(graph, [1, MAX_PLANS + 7])
+    assert len(partitions) == compiled
+    run_ranks(graph, [2])
+    assert len(partitions) == compiled + 1
+
+
+def test_inputs_that_never_repeat_do_not_compile_in_every_run(partitions, monkeypatch):
+    clock = itertools.count()  # A run on plain kernels takes one tick, and compiling takes as many as it is told.
+    monkeypatch.setattr(session, "time", types.SimpleNamespace(perf_counter=lambda: next(clock) + 9 * len(partitions)))
+    graph = clika.load(model("(float[] x) => (float[] y) { y = Neg(x) }"))
+    run_ranks(graph, [*range(1, 31)] * 4)
+    assert MAX_PLANS + 2 < len(partitions) < MAX_PLANS + 12

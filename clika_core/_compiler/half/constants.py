@@ -12,7 +12,7 @@ from clika_core._compiler import folding
 from clika_core._compiler.evaluate import evaluate_node
 from clika_core._compiler.tracing import Tracer
 from clika_core._errors import ClikaError
-from clika_core._frontend.files.weights import check_unchanged
+from clika_core._frontend.files.mapping import check_unchanged
 from clika_core._ir import dims
 from clika_core._ir.graph import FlatGraph
 from clika_core._ir.loops.tensor import is_half

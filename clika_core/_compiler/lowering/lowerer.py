@@ -14,7 +14,7 @@ from clika_core._compiler.lowering import fusion
 from clika_core._compiler.lowering.custom import checked_call
 from clika_core._compiler.lowering.inlining import Inlining, axis_of, shape_of
 from clika_core._compiler.lowering.regions import RegionLowering, new_view
-from clika_core._frontend.files.weights import check_unchanged
+from clika_core._frontend.files.mapping import check_unchanged
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim, Shape
 from clika_core._ir.loops.builder import Builder

@@ -13,7 +13,6 @@ import onnx_ir as ir
 
 from clika_core import _limits
 from clika_core._errors import invalid, unsupported
-from clika_core._frontend.files.collector import collector_paused
 from clika_core._frontend.files.fields import UNREAD, merge_opsets, read_metadata, read_type, text
 from clika_core._frontend.files.initializers import read_initializers
 from clika_core._frontend.files.tensors import ExternalSource, read_sparse_tensor, read_tensor
@@ -31,7 +30,6 @@ _KIND_OF_FIELD = {"s": _Kind.STRING, "strings": _Kind.STRINGS, "t": _Kind.TENSOR
 }
 
 
-@collector_paused()
 def decode_model(proto: onnx.ModelProto, external: ExternalSource) -> ir.Model:
     """A model that shares nothing with the message."""
     decoder = _Decoder(external)

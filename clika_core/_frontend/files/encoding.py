@@ -6,7 +6,6 @@ import onnx
 import onnx_ir as ir
 
 from clika_core._errors import invalid
-from clika_core._frontend.files.collector import collector_paused
 from clika_core._frontend.files.decoding import ABSENT
 from clika_core._frontend.files.fields import UNREAD, write_notes, write_type
 from clika_core._frontend.files.naming import value_renames
@@ -16,7 +15,6 @@ from clika_core._frontend.files.traversal import values_of
 _Kind = ir.AttributeType
 
 
-@collector_paused()
 def encode_model(model: ir.Model, external: ExternalSink) -> onnx.ModelProto:
     proto = onnx.ModelProto(
         ir_version=model.ir_version,

@@ -1,22 +1,18 @@
 """Finds the bytes of tensors that are stored outside the graph, in the places where a model may keep them."""
 
-import os
 import posixpath
-from collections.abc import Callable
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
 import numpy as np
 import onnx
 
-from clika_core._errors import ClikaError, Status, invalid
+from clika_core._errors import invalid
 from clika_core._frontend.files.fields import read_metadata, text
 from clika_core._frontend.files.formats import identify
 from clika_core._frontend.files.mapping import Contents, open_contents
+from clika_core._frontend.files.sources import Locate
 from clika_core._frontend.files.wire import OWN_BYTES
 from clika_core._types import Array
-
-# Gives the file for a relative location.
-Locate = Callable[[str], Path]
 
 
 class ExternalData:
@@ -53,34 +49,6 @@ class ExternalData:
                 "memory: open the model by its path"
             )
         return open_contents(self._locate(location))
-
-
-def beside(model: Path) -> Locate:
-    """Looks in the folder of the path given and in that of the file it resolves to, and follows no link out of them.
-
-    In the Hugging Face cache the model and its data are both links, which may lead into any of the cache's stores.
-    """
-    folders = list(dict.fromkeys([model.parent.resolve(), model.resolve().parent]))
-    allowed = [*folders, *_hub_stores(folders[0])]
-
-    def locate(location: str) -> Path:
-        for folder in folders:
-            path = Path(os.path.realpath(folder / location))
-            if not any(path.is_relative_to(root) for root in allowed):
-                raise invalid(f"the external data file {location!r} is a link to {path}, outside the model's folder")
-            if path.is_file():
-                return path
-            if path.exists():
-                raise invalid(f"the external data at {path} is not a regular file")
-        raise ClikaError(Status.NOT_FOUND, f"the external data file {location!r} is missing from {folders[0]}")
-
-    return locate
-
-
-def _hub_stores(folder: Path) -> list[Path]:
-    """For a folder in CACHE/models--ORG--REPO/snapshots, the repository's store and the one that all share."""
-    repositories = [path.parent for path in folder.parents if path.match("models--*/snapshots")]
-    return [store / "blobs" for repository in repositories for store in (repository, repository.parent)]
 
 
 def _number(entries: dict[str, str], key: str, owner: str) -> int:

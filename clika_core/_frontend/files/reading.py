@@ -1,6 +1,5 @@
 """Opens a model from any kind of source."""
 
-import errno
 import os
 import warnings
 from collections.abc import Callable
@@ -11,12 +10,12 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._frontend.files import hub
 from clika_core._frontend.files.decoding import decode_model
-from clika_core._frontend.files.external import ExternalData, Locate, beside
+from clika_core._frontend.files.external import ExternalData
 from clika_core._frontend.files.fields import text
 from clika_core._frontend.files.formats import identify, text_format
 from clika_core._frontend.files.mapping import Contents, MappedFile, open_contents
+from clika_core._frontend.files.sources import COMPILED_MAGIC, Locate, ModelFile, file_error, find_model
 from clika_core._frontend.files.validation import check_versions
 from clika_core._frontend.files.wire import without_large_weights
 
@@ -24,20 +23,12 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelPro
 #: A message, the bytes that its large tensors refer to, and the way to its data files.
 _Parsed = tuple[onnx.ModelProto, Contents, Locate | None]
 
-_STATUS_OF_ERRNO = {
-    errno.ENOENT: Status.NOT_FOUND,
-    errno.ENOTDIR: Status.NOT_FOUND,
-    errno.ENOMEM: Status.RESOURCE_EXHAUSTED,
-    errno.EMFILE: Status.RESOURCE_EXHAUSTED,
-    errno.ENOSPC: Status.RESOURCE_EXHAUSTED,
-    errno.EDQUOT: Status.RESOURCE_EXHAUSTED,
-    errno.EFBIG: Status.RESOURCE_EXHAUSTED,
-}
 
-
-def read_model(source: Source, external: Callable[[Contents, Locate | None], ExternalData] = ExternalData) -> ir.Model:
+def read_model(
+    source: Source | ModelFile, external: Callable[[Contents, Locate | None], ExternalData] = ExternalData
+) -> ir.Model:
     """The model at a path or an hf:// address, in serialized bytes, or in a ModelProto, which is not kept."""
-    label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
+    label = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "label", "the model")
     try:
         proto, own_bytes, locate = _read(source)
         model = decode_model(proto, external(own_bytes, locate).read)
@@ -51,35 +42,20 @@ def read_model(source: Source, external: Callable[[Contents, Locate | None], Ext
         raise ClikaError(Status.RESOURCE_EXHAUSTED, f"cannot open {label}: it is too large or too deep") from error
 
 
-def is_pipe(source: Source) -> bool:
+def is_pipe(source: Source | ModelFile) -> bool:
     """Whether it can be read only once."""
     return isinstance(source, str | os.PathLike) and Path(os.fsdecode(source)).is_fifo()
 
 
-def file_error(action: str, error: OSError) -> ClikaError:
-    """The refusal for something that the operating system would not do."""
-    status = _STATUS_OF_ERRNO.get(error.errno or 0, Status.INVALID_ARGUMENT)
-    return ClikaError(status, f"{action}: {error.strerror or error}")
-
-
-def _read(source: Source) -> _Parsed:
+def _read(source: Source | ModelFile) -> _Parsed:
     if isinstance(source, onnx.ModelProto):
         return source, b"", None
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_binary(bytes(source), None)
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike | ModelFile):
         raise invalid(f"expected a path, an hf:// address, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    name = os.fsdecode(source)
-    if name.startswith(hub.SCHEME):
-        file = hub.HubFile.parse(name)
-        return _read_file(file.fetch(), file.fetch_neighbour)
-    if name.startswith(("http://", "https://")):
-        raise invalid("the only addresses that are read are hf://ORG/REPO/PATH.onnx: download the file first")
-    if not name or "\0" in name:
-        raise invalid(f"{name[:80]!r} is not a path")
-    path = Path(os.path.expanduser(name))
-    path.stat()  # Reports a missing file or a loop of links as the OSError that it is.
-    return _read_file(path, beside(path))
+    file = source if isinstance(source, ModelFile) else find_model(source)
+    return _read_file(file.path, file.locate)
 
 
 def _read_file(path: Path, locate: Locate) -> _Parsed:
@@ -90,12 +66,15 @@ def _read_file(path: Path, locate: Locate) -> _Parsed:
         raise invalid("it is a device, not a model file")
     contents = open_contents(path)
     # Whatever its extension, a file is binary if it starts with field 1, the IR version.
-    if (form := text_format(path)) is None or contents[:1] == b"\x08":
+    if (form := text_format(path)) is None or contents[:1] == b"\x08" or contents[:8] == COMPILED_MAGIC:
         return _read_binary(contents, locate)
     return _parse_text(contents, form), b"", locate
 
 
 def _read_binary(contents: Contents, locate: Locate | None) -> _Parsed:
+    if contents[:8] == COMPILED_MAGIC:
+        advice = "if you trust it, open it with clika.load_compiled, or give a command --compiled"
+        raise invalid(f"it is a compiled file, which holds machine code: {advice}")
     try:
         proto = onnx.ModelProto.FromString(without_large_weights(contents))
     except DecodeError as error:

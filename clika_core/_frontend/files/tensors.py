@@ -10,8 +10,9 @@ import onnx_ir as ir
 from clika_core import _limits
 from clika_core._errors import invalid
 from clika_core._frontend.files.fields import check_rank, read_element_type, read_metadata, text, write_notes
+from clika_core._frontend.files.mapping import drop_pages
 from clika_core._frontend.files.traversal import over_limit
-from clika_core._frontend.files.weights import drop_pages, to_array
+from clika_core._frontend.files.weights import to_array
 from clika_core._types import Array
 
 # Finds the data of an external tensor, given its size in bytes: either those bytes, or the finished array.

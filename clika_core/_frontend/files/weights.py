@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.lib.array_utils import byte_bounds
 
-from clika_core._frontend.files.mapping import MappedFile
+from clika_core._frontend.files.mapping import MappedFile, file_behind
 from clika_core._frontend.files.traversal import tensors_of
 from clika_core._types import Array
 
@@ -21,30 +20,20 @@ def to_array(tensor: ir.TensorProtocol) -> Array:
     return array
 
 
-def is_file_backed(array: Array) -> bool:
-    """Whether the array is a view of a model's file."""
-    return _file_behind(array) is not None
-
-
-def drop_pages(array: Array) -> None:
-    """Take a file-backed array out of resident memory; it stays readable. Other arrays are left alone."""
-    if (file := _file_behind(array)) is not None and array.size:
-        origin, _ = byte_bounds(np.frombuffer(file, np.uint8))
-        low, high = byte_bounds(array)
-        file.drop_pages(low - origin, high - origin)
-
-
-def check_unchanged(array: Array) -> None:
-    """Raise FAILED_PRECONDITION if the file behind the array was truncated or rewritten in place."""
-    if (file := _file_behind(array)) is not None:
+def check_weights_unchanged(model: ir.Model) -> None:
+    """Raise FAILED_PRECONDITION if a file that holds the model's weights was truncated or rewritten in place."""
+    for file in _files_of(model):
         file.check_unchanged()
 
 
-def check_weights_unchanged(model: ir.Model) -> None:
-    """`check_unchanged` for every weight of a model, at the cost of one look at each file."""
-    for file in {_file_of(tensor) for tensor in tensors_of(model)}:
-        if file is not None:
-            file.check_unchanged()
+def detach_weights(model: ir.Model) -> None:
+    """Make the model independent of its files, which may then change."""
+    for file in _files_of(model):
+        file.detach()
+
+
+def _files_of(model: ir.Model) -> set[MappedFile]:
+    return {file for tensor in tensors_of(model) if (file := _file_of(tensor)) is not None}
 
 
 def _convert(tensor: ir.TensorProtocol) -> Array:
@@ -74,10 +63,4 @@ def _unpack(tensor: ir.PackedTensor[Any]) -> Array:
 
 
 def _file_of(tensor: ir.TensorProtocol) -> MappedFile | None:
-    return _file_behind(tensor.raw) if isinstance(tensor, ir.Tensor | ir.PackedTensor) else None
-
-
-def _file_behind(owner: object) -> MappedFile | None:
-    while owner is not None and not isinstance(owner, MappedFile):
-        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return owner
+    return file_behind(tensor.raw) if isinstance(tensor, ir.Tensor | ir.PackedTensor) else None

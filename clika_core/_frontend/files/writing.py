@@ -18,12 +18,12 @@ from clika_core._errors import ClikaError, Status, invalid
 from clika_core._frontend.files.decoding import decode_model
 from clika_core._frontend.files.encoding import encode_model
 from clika_core._frontend.files.formats import text_format
-from clika_core._frontend.files.mapping import open_contents
-from clika_core._frontend.files.reading import file_error
+from clika_core._frontend.files.mapping import drop_pages, open_contents
+from clika_core._frontend.files.sources import file_error
 from clika_core._frontend.files.tensors import raw_bytes
 from clika_core._frontend.files.traversal import tensors_of
 from clika_core._frontend.files.validation import check_versions
-from clika_core._frontend.files.weights import check_weights_unchanged, drop_pages, to_array
+from clika_core._frontend.files.weights import check_weights_unchanged, to_array
 from clika_core._frontend.files.wire import without_large_weights
 from clika_core._types import Array
 
@@ -155,7 +155,7 @@ def replacing(target: Path, like: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `target` once it is complete, with the permissions of `like` if that exists."""
     draft = target.with_name(f".clika-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with draft.open("xb+") as file:
             if like.exists():
                 shutil.copymode(like, draft)
             yield file

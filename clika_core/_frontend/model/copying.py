@@ -13,14 +13,12 @@ import onnx_ir as ir
 
 from clika_core import _limits
 from clika_core._errors import invalid
-from clika_core._frontend.files.collector import collector_paused
 from clika_core._frontend.files.traversal import check_nesting, describe, over_limit
 
 Functions = Mapping[ir.OperatorIdentifier, ir.Function]
 _Kind = ir.AttributeType
 
 
-@collector_paused()
 def copy_model(model: ir.Model, *, inline: bool = False) -> ir.Model:
     """With `inline`, each call of a local function becomes its body, whose nodes have its opset as their `version`."""
     graph = _Copier(model.functions if inline else {}).graph(model.graph, _Frame(), 0)

@@ -13,7 +13,6 @@ import onnx
 import onnx_ir as ir
 
 from clika_core._errors import invalid
-from clika_core._frontend.files.collector import collector_paused
 from clika_core._frontend.files.decoding import ABSENT
 from clika_core._frontend.files.fields import UNREAD, read_type, set_opsets
 from clika_core._frontend.files.naming import FreshNames, value_renames
@@ -28,7 +27,6 @@ from clika_core._frontend.model.repairs import repair
 from clika_core._frontend.model.schemas import check_node
 
 
-@collector_paused()
 def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool = False) -> ir.Model:
     """The prepared form of a model: a copy, unless `may_change` says that nobody else holds the model."""
     if ABSENT in model.graph.meta:
@@ -60,7 +58,6 @@ def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool 
     return model
 
 
-@collector_paused()
 def prepare_for_saving(model: ir.Model) -> ir.Model:
     """A copy that other runtimes read, however the model was edited: sorted, and with a type for every output."""
     check_versions(model)

@@ -16,7 +16,7 @@ from support.differential.bounds import OPEN, distance
 from support.differential.builder import RUNS, Builder, Rejected, is_static
 from support.differential.operators import RECIPES, type_code
 
-from clika_core._runtime.session import PlanningWarning
+from clika_core._errors import PlanningWarning
 from clika_core.conformance._comparison import Mismatch
 
 

@@ -19,7 +19,7 @@ from support.fuzzing.mutations import mutated
 from support.jit.guards import HOST, compiling_for, fence
 
 import clika_core as clika
-from clika_core._runtime.session import PlanningWarning
+from clika_core._errors import PlanningWarning
 
 CPU_SECONDS = 10
 LOOP_SECONDS = 0.5

@@ -6,23 +6,19 @@ import os
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
-import attrs
 import onnx
 import onnx_ir as ir
 
 from clika_core import _forking
 from clika_core._errors import invalid
-from clika_core._frontend.files.collector import collector_paused
 from clika_core._frontend.files.decoding import ABSENT
 from clika_core._frontend.files.fields import set_opsets
-from clika_core._frontend.files.reading import Source, is_pipe, read_model
+from clika_core._frontend.files.reading import Source, read_model
 from clika_core._frontend.files.specs import spec_of
 from clika_core._frontend.files.writing import dump_model, restore_model, save_model
 from clika_core._frontend.model.copying import copy_model
 from clika_core._frontend.model.graph import DEFAULT_IR_VERSION, Graph
 from clika_core._frontend.model.preparation import prepare, prepare_for_saving
-from clika_core._frontend.optimizer.driver import are_built_in, optimize_in_place
-from clika_core._plugins.placement import Placement
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import CompileOptions, TensorSpec
 
@@ -163,32 +159,6 @@ class OnnxModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, atomically. The weights of one that is too large for a single file go to `PATH.data`."""
         save_model(prepare_for_saving(self._model), path)
-
-
-@_forking.postponed()
-@collector_paused()
-def load(
-    source: Source, device: Placement | str = "cpu", *, optimize: bool = True, **compile_options: Any
-) -> ModelGraph:
-    """Open, compile, optimize, place and finalize a model. The keywords are the fields of CompileOptions."""
-    known = attrs.fields_dict(CompileOptions)
-    if unknown := [name for name in compile_options if name not in known]:
-        raise invalid(f"load has no option {unknown[0]!r}; it takes device, optimize, {', '.join(known)}")
-    options = CompileOptions(**compile_options)
-
-    def opened() -> ModelGraph:
-        # Placed before the slow steps, so that a wrong device is reported at once.
-        return ModelGraph(prepare(read_model(source), options.outputs, may_change=True), options).to(device)
-
-    graph = opened()
-    if optimize and not is_pipe(source) and are_built_in(graph.transforms):
-        # Reading again after a failure is cheaper than a copy every time.
-        if optimize_in_place(graph.model, graph.transforms):
-            return graph.finalize()
-        graph = opened()
-    if optimize:
-        graph.optimize()
-    return graph.finalize()
 
 
 def _editable(graph: Graph | ir.Graph) -> Graph:

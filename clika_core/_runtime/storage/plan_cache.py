@@ -1,0 +1,133 @@
+"""The cache of whole plans, for models that are given by path. Whatever goes wrong with it, the caller compiles."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from clika_core._errors import ClikaError
+from clika_core._frontend.files.sources import ModelFile
+from clika_core._ir import graph
+from clika_core._ir.plan import KeptPlans, PackedWeight
+from clika_core._runtime.feeds import Interface
+from clika_core._runtime.storage import fingerprints, shelf
+from clika_core._runtime.storage.archive import Archive, Damaged, Region
+from clika_core._runtime.storage.stored_graph import StoredGraph
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+#: Plans that are compiled during runs join their entry until it has so many. Each is read at every start.
+MAX_ADDITIONS = 48
+_ADDITION = "plans-"
+Plans = Mapping[graph.Path, KeptPlans]
+
+
+class CacheEntry:
+    """A graph that is in the cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        base = shelf.read(folder / shelf.BASE)
+        additions: list[Archive] = []
+        for path in self._additions():
+            addition = shelf.read(path)
+            # A writer may have added plans to a base that was evicted meanwhile.
+            if {archive.id for archive in (base, *additions)}.issuperset(addition.section("needs")):
+                additions.append(addition)
+        self.graph = StoredGraph(base, additions)
+        if self.graph.facts["key"] != folder.name:
+            raise Damaged("the entry of another model")
+        self._stored: list[Region] = self.graph.regions()
+        shelf.mark_used(folder)
+
+    def add(self, plans: Plans, packed: Sequence[PackedWeight]) -> None:
+        """Store plans that runs have needed, with those of their weights that are not stored yet."""
+        from clika_core._runtime.storage import storing
+
+        if not any(kept.plans or kept.general for kept in map(storing.storable, plans.values())):
+            return
+        with contextlib.suppress(OSError, Damaged, MemoryError):
+            if (self.folder / shelf.BASE).exists() and len(self._additions()) < MAX_ADDITIONS:
+                layout = storing.more_plans(self._stored, plans, packed)
+                path = self.folder / f"{_ADDITION}{time.time_ns():020}-{layout.id}"
+                shelf.put(path, layout.size, lambda file: layout.write(file) is None)
+                if path.exists():
+                    self._stored = self._stored + layout.regions()
+
+    def _additions(self) -> list[Path]:
+        return sorted(path for path in self.folder.iterdir() if path.name.startswith(_ADDITION))
+
+
+class CacheLookup:
+    """Finds or makes the entry for a model's file. `settings` is all else that shapes its plans.
+
+    The key holds the digests of the file and of its external data, so a copy of a model finds the same entry.
+    """
+
+    def __init__(self, file: ModelFile, settings: str) -> None:
+        self._file, self._settings = file, settings
+        self._digest = fingerprints.digest_of_file(file.path)
+        self._externals_key = f"external data of {self._digest}"
+        #: By location, the digests of the data files that the reader has asked for, taken before it read them.
+        self._read: dict[str, tuple[Path, str]] = {}
+
+    def find(self) -> CacheEntry | None:
+        locations = json.loads(fingerprints.records.get(self._externals_key) or "[]")
+        try:
+            digests = {location: fingerprints.digest_of_file(self._file.locate(location)) for location in locations}
+        except (OSError, ClikaError):
+            return None
+        return _open(self._folder(digests))
+
+    def watched_file(self) -> ModelFile:
+        """The file, for a reader whose every data file must be part of the key."""
+
+        def locate(location: str) -> Path:
+            path = self._file.locate(location)
+            self._read[location] = path, fingerprints.digest_of_file(path)
+            return path
+
+        return self._file._replace(locate=locate)
+
+    def store(
+        self, model: ir.Model, interface: Interface, plans: Plans, packed: Sequence[PackedWeight]
+    ) -> CacheEntry | None:
+        """Store the graph that was made of `watched_file`."""
+        from clika_core._runtime.storage import storing
+
+        if (folder := self._folder({location: digest for location, (_, digest) in self._read.items()})) is None:
+            return None
+
+        def write(file: BinaryIO) -> bool:
+            layout.write(file)
+            sources = [(self._file.path, self._digest), *self._read.values()]
+            return all(fingerprints.digest_of_file(path) == digest for path, digest in sources)
+
+        with contextlib.suppress(OSError, Damaged, MemoryError, ClikaError):
+            facts = {"key": folder.name, "source": self._file.label}
+            layout = storing.whole_graph(facts, model, interface, plans, packed)
+            shelf.put(folder / shelf.BASE, layout.size, write)
+            if self._read:
+                fingerprints.records.put(self._externals_key, json.dumps([*self._read]).encode())
+        return _open(folder)
+
+    def _folder(self, external_digests: Mapping[str, str]) -> Path | None:
+        # The suffix says in which of ONNX's formats the file is read.
+        parts = self._settings, self._digest, self._file.path.suffix, sorted(external_digests.items())
+        return shelf.folder_for(hashlib.sha256(json.dumps(parts).encode()).hexdigest())
+
+
+def _open(folder: Path | None) -> CacheEntry | None:
+    if folder is None or not (folder / shelf.BASE).exists():
+        return None
+    try:
+        return CacheEntry(folder)
+    except (OSError, Damaged, KeyError):
+        shelf.remove(folder)
+        return None
