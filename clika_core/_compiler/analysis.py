@@ -14,7 +14,12 @@ from clika_core.ops._context import Context
 
 
 def analyze(model: ir.Model) -> dict[ir.Value, Value]:
-    """The type, symbolic shape and known elements of the main graph's values; empty for an invalid model."""
+    """What holds for each value of the main graph, whatever valid inputs it gets. The model is not changed.
+
+    Each fact is a `Value` with `dtype`, `shape`, `constant` and `content`, any of which is None if unknown. Two sizes
+    that compare equal are equal in every run. Values of subgraphs are left out. If the model's shapes or types do not
+    fit together, only its constants have facts. The result goes stale when the model is edited.
+    """
     scope = Scope(model.opset_imports)
     graph = scope.convert(model.graph, {value.name or "" for value in model.graph.inputs})
     specs = [certain_part(spec_of(value)) for value in model.graph.inputs]

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 
 def evaluate(node: ir.Node, inputs: Sequence[Any], *, opset_imports: Mapping[str, int] | None = None) -> list[Any]:
-    """The outputs of an onnx_ir node for these inputs, at the opset of its graph. They may be views of the inputs."""
+    """Compute one onnx_ir node with the CPU's numpy kernels, and return a value for each of its outputs.
+
+    `inputs` has an array for each input of the node, and None for an omitted one. The results may be views of them.
+    The node means what it does in `opset_imports`, by default those of its graph. A subgraph has none, so pass the
+    model's. A node with a subgraph or without a kernel is UNIMPLEMENTED, and bad inputs are INVALID_ARGUMENT.
+    """
     scope = Scope(opset_imports or (node.graph.opset_imports if node.graph is not None else {}))
     values: dict[Value | None, Any] = {}
     for source, given in zip(node.inputs, inputs, strict=False):

@@ -25,7 +25,13 @@ hookimpl = pluggy.HookimplMarker("clika")
 
 @attrs.frozen
 class Transform:
-    """A named function that edits a model and returns whether it changed it. Higher priorities run first."""
+    """A graph transform, as the hook `clika_transforms` gives it. Calling it calls `function`.
+
+    `function(model)` edits an `onnx_ir.Model` in place, and returns whether it changed anything. It is called again and
+    again until no transform changes the model, so it must be deterministic. If it raises or leaves the model invalid,
+    all its changes are undone and `load` warns. `name` is what reports show and what `OptimizeOptions.skip` takes.
+    Higher priorities run first; the built-in transforms are all above the default.
+    """
 
     name: str
     function: Callable[[ir.Model], bool]

@@ -28,7 +28,9 @@ def for_each_case(
 ) -> pytest.MarkDecorator:
     """Repeat a test that calls the `check_case` fixture for each case, under each of the settings.
 
-    The keywords are those of `clika_core.conformance.run`.
+    Without settings, the cases run on the CPU. The keywords are those of `clika_core.conformance.run`. `check_case()`
+    fails the test on a surprise, and marks a known gap as an expected failure. The test module must list this module in
+    its `pytest_plugins`.
     """
     cases = collect(suites, folders, only)
     parameters = [

@@ -22,9 +22,13 @@ from clika_core.loops import Buffer, Loop, Store, Strides, View, dims, load
 
 
 class Accelerator(Device):
-    """Its tensors have `shape`, `dtype`, `strides`, `nbytes` and `flags.c_contiguous`, as numpy's do.
+    """A `Device` that runs generated C. A backend subclasses it, and implements the abstract methods and `adopt`.
 
-    Everything is queued on the active stream. A method that runs out of memory raises MemoryError.
+    `upload`, `download`, `copy` and `overlaps` are built from those methods. `target` says what code to generate.
+
+    Its tensors have `shape`, `dtype`, `strides`, `nbytes` and `flags.c_contiguous`, as numpy's do. All work is queued
+    on the calling thread's active stream, and many threads call at once. A method that runs out of memory raises
+    MemoryError.
     """
 
     #: Whether `capture` may be tried.
@@ -39,15 +43,21 @@ class Accelerator(Device):
 
     @abc.abstractmethod
     def build(self, text: str, kernels: Mapping[str, int]) -> Sequence[Function]:
-        """Compile `text`. `kernels` has the name of each one in it, and the threads of its work-groups."""
+        """Compile the source `text`, and return a `Function` for each entry of `kernels`, in the same order.
+
+        `kernels` maps the name of each kernel in the text to the number of threads in its work-groups.
+        """
 
     @abc.abstractmethod
     def reserve(self, count: int) -> Memory:
-        """Bytes for long use on any stream. They may be dropped while queued work still needs them."""
+        """Allocate `count` bytes for long use on any stream, such as for a weight.
+
+        clika may drop the block while queued work still uses it, so freeing it must wait for that work.
+        """
 
     @abc.abstractmethod
     def empty(self, shape: Sequence[int], dtype: np.dtype) -> Any:
-        """A new row-major tensor."""
+        """A new row-major tensor with undefined contents. It may have rank 0, or no elements."""
 
     @abc.abstractmethod
     def locate(self, tensor: Any) -> tuple[Memory, int]:
@@ -55,27 +65,33 @@ class Accelerator(Device):
 
     @abc.abstractmethod
     def address(self, tensor: Any) -> tuple[Hashable, int]:
-        """Like `locate`, but equal for the same place however a tensor came by it."""
+        """An address space, and the byte offset of the tensor's first element in it.
+
+        Tensors that may share memory must give the same space, even if `locate` gives them different objects.
+        """
 
     @abc.abstractmethod
     def write(self, memory: Memory, array: Array, *, keep: bool = False) -> None:
-        """Copy a host array, which may change on return. `keep` marks a weight: one large copy that never repeats."""
+        """Copy a host array of any strides to the start of `memory`, in row-major order.
+
+        The caller may change the array as soon as this returns. `keep` marks a weight: a large copy that is made once.
+        """
 
     @abc.abstractmethod
     def read(self, array: Array, memory: Memory) -> None:
-        """Fill a contiguous host array, and wait until that is done."""
+        """Fill a contiguous host array from the start of `memory`, and wait until that is done."""
 
     @abc.abstractmethod
     def move(self, destination: Memory, source: Memory, count: int) -> None:
-        """Copy bytes within the device."""
+        """Queue a copy of the first `count` bytes of `source` to the start of `destination`."""
 
     @abc.abstractmethod
     def mark(self) -> Any:
-        """An event that follows all that is queued so far."""
+        """An event, for `follow`, that happens once all the work now queued on the active stream is done."""
 
     @abc.abstractmethod
     def follow(self, event: Any) -> None:
-        """Have what is queued from now on wait for an event of any stream. The host does not wait."""
+        """Make the active stream's later work wait for an event of any stream. The host does not wait."""
 
     @property
     def context(self) -> Hashable:

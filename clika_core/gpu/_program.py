@@ -180,4 +180,5 @@ def _declines(node: Node, device: Device) -> str | None:
     return lowerer(device.target.dtypes).declines(node)
 
 
+#: Turns partitions into fused kernels of C, for any `Accelerator`. It needs `PACKERS`.
 COMPILER = PartitionCompiler("generated", _declines, Program, half_weights=True)

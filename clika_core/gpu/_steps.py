@@ -33,13 +33,18 @@ class _Step:
 
 @attrs.frozen(kw_only=True)
 class LibraryCall(_Step):
-    """A step that a backend's library computes. If `function` raises LibraryError, generated kernels take over."""
+    """A step that a backend's library computes, as `Accelerator.matmul` returns it.
+
+    Each run calls `function(groups, memories, sizes)`, with a `Memory` for each of `buffers` and with the values of
+    `sizes` as an int64 array. The step is left out while `groups` is 0. `name` is what reports call it. If `function`
+    raises LibraryError, generated kernels take over.
+    """
 
     function: Function
 
 
 class LibraryError(Exception):
-    """An optional library has failed, and the backend will not offer it again."""
+    """Raised by a `LibraryCall`'s function when its library has failed. The backend must not offer it again."""
 
 
 @attrs.frozen(kw_only=True)

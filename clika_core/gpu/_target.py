@@ -9,11 +9,17 @@ import numpy as np
 
 @attrs.frozen
 class Dialect:
-    """Every kernel is printed in one subset of C. A dialect is the prelude that gives its few own words a meaning."""
+    """A C-like language for kernels. `prelude` is source text that goes before every generated program.
+
+    Kernels are printed in one subset of C, with a few words of their own: integer types from `i8` to `u64`, macros
+    such as `KERNEL`, `GLOBAL`, `THREAD` and `BARRIER`, and conversions of float16. The prelude must define all the
+    words that the prelude of `OPENCL` does.
+    """
 
     prelude: str
 
 
+#: The dialect of OpenCL C.
 OPENCL = Dialect("""\
 typedef char i8; typedef short i16; typedef int i32; typedef long i64;
 typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64;
@@ -35,6 +41,7 @@ FUNCTION float from_float16(u16 x) { return vload_half(0, (const __private half*
 FUNCTION u16 to_float16(float x) { u16 y; vstore_half_rte(x, 0, (__private half*)&y); return y; }
 """)
 
+#: The dialect of CUDA C, as NVRTC compiles it without any header.
 CUDA = Dialect("""\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
@@ -72,7 +79,10 @@ _DTYPES |= {np.dtype(ml_dtypes.bfloat16)}
 
 @attrs.frozen(kw_only=True)
 class Target:
-    """Half-precision floats are stored as such and computed as float32, so they need nothing from the device."""
+    """The limits of one device, by which generated kernels are tiled. The defaults suit a common GPU.
+
+    Half-precision floats are stored as such and computed as float32, so they need nothing from the device.
+    """
 
     dialect: Dialect
     #: The threads of a work-group: a power of two.
@@ -83,17 +93,20 @@ class Target:
     parameter_bytes: int = 4096
     #: Bytes in the largest buffer.
     largest_buffer: int = 1 << 48
+    #: How many work-groups can run side by side. It affects speed only.
     compute_units: int = 1
+    #: If not, nodes with float64 tensors are declined.
     has_float64: bool = True
     #: The float32 lanes of a CPU, whose work-items each walk a stretch with OpenCL's vector types. 0 on a GPU.
     vector_width: int = 0
 
     @property
     def dtypes(self) -> frozenset[np.dtype]:
+        """The types that tensors may have in generated kernels."""
         return _DTYPES | {np.dtype(np.float64)} if self.has_float64 else _DTYPES
 
     def prelude(self, *, wide: bool) -> str:
-        """Positions are 32-bit, which is much quicker on a GPU, unless `wide`."""
+        """The text that starts a program. Positions are 64-bit if `wide`; otherwise 32-bit, which is quicker."""
         # No tensor is float64 on a device that lacks it, but an expression may pass through it.
         types = f"typedef {'i64' if wide else 'i32'} idx; typedef {'double' if self.has_float64 else 'float'} f64;\n"
         return self.dialect.prelude + types + _SHARED

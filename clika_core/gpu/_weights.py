@@ -56,4 +56,5 @@ def _panels(array: Array, device: Accelerator, groups: int, width: int, dtype: A
     return _flat(packed, device)
 
 
+#: Put the weights of `COMPILER`'s kernels on the device: as they are, or in panels for matrix products.
 PACKERS = (WeightPacker("flat", _flat), WeightPacker("panels", _panels))

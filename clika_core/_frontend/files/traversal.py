@@ -25,7 +25,7 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def graphs_within(graph: ir.Graph) -> list[ir.Graph]:
-    """A graph and all those nested in it, the outer ones first."""
+    """A list of `graph` and all the subgraphs inside it, at any depth. Each comes after the graph that holds it."""
     graphs = [(graph, 0)]
     for current, depth in graphs:
         check_nesting(depth)

@@ -26,7 +26,11 @@ def constant_of(value: ir.Value | None) -> Array | None:
 
 
 class Editor:
-    """Edits a model on behalf of a rule that `rewrite` calls. The edits keep the names of the graph's outputs."""
+    """Edits `model` on behalf of a rule that `rewrite` calls. The edits keep the names of the graph's outputs.
+
+    Wherever a method takes inputs or results, each is an `onnx_ir.Value`, an array that becomes a new initializer, or
+    None for an omitted one. Values that an edit leaves unused stay until the transform `remove_dead_code` runs.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
@@ -39,7 +43,11 @@ class Editor:
         self._output_places: dict[ir.Value, list[int]] = {}
 
     def facts(self, value: ir.Value | None) -> Value:
-        """What holds for a value whatever the inputs are. Inside subgraphs, only constants are known."""
+        """What holds for a value whatever the inputs are, as `analyze` gives it. Unknown facts are None.
+
+        The model is analyzed once for the whole `rewrite`. Of a value that is newer, or inside a subgraph, only a
+        constant has facts.
+        """
         if value is None:
             return Value("")
         if (array := constant_of(value)) is not None:
@@ -47,7 +55,7 @@ class Editor:
         return self._known.get(value) or Value(value.name or "")
 
     def change(self, node: ir.Node, op_type: str, inputs: Sequence[Operand], /, **attributes: Any) -> None:
-        """Compute a node's outputs by another operator, inputs and attributes."""
+        """Give a node another operator of its domain, other inputs, and only these attributes. Its outputs stay."""
         self.set_inputs(node, inputs)
         node.op_type = op_type
         node.attributes.clear()
@@ -55,7 +63,7 @@ class Editor:
             node.attributes.add(attribute)
 
     def set_inputs(self, node: ir.Node, inputs: Sequence[Operand]) -> None:
-        """Give a node other inputs."""
+        """Replace all the inputs of a node. There may be more or fewer than before."""
         values = self._inputs(node, inputs)
         node.resize_inputs(len(values))
         for index, value in enumerate(values):
@@ -64,7 +72,7 @@ class Editor:
         self._changed = True
 
     def insert(self, before: ir.Node, op_type: str, inputs: Sequence[Operand], /, **attributes: Any) -> ir.Value:
-        """Add a node with one output, and return that."""
+        """Add an ai.onnx node with one output just ahead of `before`, and return that output. It gets a new name."""
         first = next((value for value in inputs if isinstance(value, ir.Value)), before.outputs[0])
         output = ir.Value(name=self._names.like(f"{first.name}_{op_type}"))
         converted = ir.convenience.convert_attributes(attributes)
@@ -92,7 +100,7 @@ class Editor:
         self.remove(node)
 
     def remove(self, node: ir.Node) -> None:
-        """Remove a node whose outputs have no use."""
+        """Remove a node whose outputs have no use. The rule is not called on it again."""
         node.resize_inputs(0)
         for subgraph in subgraphs_of(node):
             for inner in (inner for graph in graphs_within(subgraph) for inner in graph):
@@ -153,7 +161,9 @@ Rule: TypeAlias = Callable[[Editor, ir.Node], None]
 def rewrite(model: ir.Model, rule: Rule, *op_types: str, backwards: bool = False) -> bool:
     """Call `rule(editor, node)` on each node of these ai.onnx operators, or of any operator if none is named.
 
-    Nodes come in order, each after those of its subgraphs. Returns whether the rule used the editor to change anything.
+    Nodes come in the graph's order, or from last to first with `backwards`. The nodes of a subgraph come before the
+    node that holds it. Returns whether the rule changed anything through the editor, which is what a transform must
+    return. An error of the rule passes through, and leaves the earlier edits in the model.
     """
     editor = Editor(model)
     editor._visit(model.graph, rule, frozenset(op_types), backwards)
