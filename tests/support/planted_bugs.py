@@ -276,6 +276,12 @@ BUGS = [
         MUL,
         "return _stored(np.where(a.mapped() == 0, 0, a.mapped() * b.mapped()))",
     ),
+    Bug(
+        "Mul flushes subnormal results to zero",
+        "stress/mul_subnormal_float32",
+        MUL,
+        "y = a.mapped() * b.mapped(); return _stored(np.where(abs(y) < 2.0**-126, 0, y))",
+    ),
     Bug("LeakyRelu ignores `alpha`", "node/leakyrelu", "np.float32(alpha)", "np.float32(0.01)"),
     Bug(
         "LeakyRelu takes `alpha=0` for the default",

@@ -14,7 +14,7 @@ import numpy as np
 
 from clika_core._types import Array
 from clika_core.conformance._comparison import Tolerance
-from clika_core.conformance._suites.stress.building import FINITE, MODERATE, Call, Subject, integers
+from clika_core.conformance._suites.stress.building import FINITE, MODERATE, Call, Subject, integers, precise
 
 SUBJECTS: dict[str, Subject] = {}
 _APPROXIMATED = Tolerance(relative=1e-4, absolute=1e-6)
@@ -40,16 +40,16 @@ def _weights(shape: tuple[int, ...], dtype: type) -> dict[str, Array]:
 
 
 def _unary(op_type: str, formula: Callable[..., Any], *settings: Mapping[str, Any], **fields: Any) -> None:
-    inputs = _MATRICES | {"scalar": (), "long": ("L",), "deep": (2, "K", 1, 3, "K")}
+    inputs = _MATRICES | {"scalar": (), "long": ("L",), "deep": (2, "K", 1, 3, "K", 2)}
     calls = _calls("a, b, scalar, long, deep") + [Call(["a"], attributes) for attributes in settings]
     _add(Subject(op_type, formula, inputs, calls, **fields))
 
 
 def _binary(op_type: str, formula: Callable[..., Any], dtype: type = np.float32, **fields: Any) -> None:
     inputs = _MATRICES | {"row": ("M",), "column": ("N", 1), "block": ("K", 1, "M"), "scalar": (), "one": (1, 1, 1)}
-    inputs |= {"long": ("L",), "narrow": ("N", 7)}
+    inputs |= {"long": ("L",), "narrow": ("N", 7), "deep": (2, 1, "K", 1, 1, "M"), "other_deep": (2, 1, 2, 1, 1)}
     calls = _calls("a b, b a, a a, a row, column a, row column, block column, scalar a, scalar scalar, a one")
-    calls += _calls("long scalar, narrow w, narrow w_twin, w_negative narrow")
+    calls += _calls("deep other_deep, long scalar, narrow w, narrow w_twin, w_negative narrow")
     _add(Subject(op_type, formula, inputs, calls, _weights((7,), dtype), dtype, **fields))
 
 
@@ -85,6 +85,12 @@ def _power(name: str, exponent: Any) -> None:
     constants = {"exponent": np.array(exponent, np.float32)}
     inputs, calls = {"a": ("N", 2), "b": ("N", 2)}, _calls("a exponent, b exponent")
     _add(Subject("Pow", np.power, inputs, calls, constants, fillers=MODERATE, tolerance=_APPROXIMATED), name)
+
+
+def _subnormals(op_type: str, formula: Callable[..., Any], operands: str, scale: float) -> None:
+    """A case of its own, so that a device which flushes them to zero can list just that as a gap."""
+    fillers = [functools.partial(precise, scale)]
+    _add(Subject(op_type, formula, _MATRICES, _calls(operands), fillers=fillers), "subnormal")
 
 
 def _leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
@@ -137,6 +143,10 @@ _integer_binary("Mul", np.multiply, bits=31)
 _integer_binary("Div", _divide_toward_zero)
 _integer_binary("Mod", np.mod)
 
+_subnormals("Relu", lambda x: np.maximum(x, 0), "a, b", 1e-40)
+_subnormals("Add", np.add, "a b, a a", 1e-40)
+_subnormals("Mul", np.multiply, "a b, a a", 1e-20)
+
 _power("square", 2)
 _power("cube", 3)
 _power("inverse_square", -2)
@@ -158,7 +168,7 @@ _add(
     Subject(
         "MatMul",
         np.matmul,
-        {"a": ("K", "N", 7), "b": ("K", 7, "M"), "outer": (2, 1, "N", 7), "one": (1, 7, "M"), "plain": ("N", 7)},
+        {"a": ("K", "N", 7), "b": ("K", 7, "M"), "outer": (2, 2, 1, "N", 7), "one": (1, 7, "M"), "plain": ("N", 7)},
         _calls("a b, a one, outer b, plain b, a w, a w_twin"),
         _weights((2, 1, 7, 3), np.float32),
     ),
