@@ -23,6 +23,9 @@ FILE_NAME = "known_gaps.toml"
 _KEYS = {"reason", "outcome", "cases", "except", "when"}
 _NEWER_THAN_THE_LIST = Gap(Outcome.UNSUPPORTED, "The case is newer than the list of known gaps.")
 
+# These failed on every device until the second edition, when the core began to keep float16 values in float32.
+_MENDED_BY_THE_CORE = ("*/attention_4d_causal_fp16_expanded", "node/logsoftmax_small_log_probability_*_expanded*")
+
 
 class KnownGaps:
     """Of the entries that cover a case, the first counts."""
@@ -52,6 +55,8 @@ class KnownGaps:
         The list's author never saw a newer case, so that case may pass or be unsupported whatever the patterns say.
         """
         gap = self.of(case.name)
+        if outcome is Outcome.PASSED and self._edition < 2 and any_of(_MENDED_BY_THE_CORE).match(case.name):
+            return None
         if case.edition <= self._edition or (gap and gap.outcome is outcome):
             return gap
         return _NEWER_THAN_THE_LIST if outcome is Outcome.UNSUPPORTED else None

@@ -7,6 +7,9 @@ from support.models import parse
 
 import clika_core as clika
 from clika_core.backend import Kernel
+from clika_core.conformance import Outcome, Settings
+from clika_core.conformance._cases import Case
+from clika_core.conformance._gaps import KnownGaps
 
 X = np.float16([0.25, 300])
 BIG = np.float16(2048)
@@ -38,7 +41,6 @@ def run(model, device, **options):
     ("kernels", "expected"),
     [
         pytest.param([*arithmetic(), Kernel("Cast", cast)], X, id="with Cast"),
-        pytest.param(arithmetic(), ROUNDED, id="without Cast"),
         pytest.param([*arithmetic(declines=unless_float16), Kernel("Cast", cast)], ROUNDED, id="without float32"),
     ],
 )
@@ -48,9 +50,19 @@ def test_a_device_keeps_every_node_that_it_takes(kernels, expected, cpu_fallback
     assert found == (expected.tolist(), ["fake:0"] * 2)
 
 
-def test_the_cpu_casts_for_a_device_that_falls_back_anyway():
-    with fake_device(arithmetic()[:1]) as device, pytest.warns(RuntimeWarning, match="lacks Cast, Sub"):
-        assert run(parse(THERE_AND_BACK, big=BIG), device) == (X.tolist(), ["fake:0", "cpu"])
+def test_the_cpu_casts_for_a_device_without_cast_if_it_may():
+    model = parse(THERE_AND_BACK, big=BIG)
+    with fake_device(arithmetic()) as device:
+        with pytest.warns(RuntimeWarning, match="lacks Cast:"):
+            assert run(model, device) == (X.tolist(), ["fake:0"] * 2)
+        assert run(model, device, cpu_fallback=False) == (ROUNDED.tolist(), ["fake:0"] * 2)
+
+
+@pytest.mark.parametrize(("edition", "is_surprise"), [(1, False), (2, True)])
+def test_an_older_list_of_gaps_may_have_a_case_that_float32_mended(tmp_path, edition, is_surprise):
+    name, path = "node/attention_4d_causal_fp16_expanded", tmp_path / "gaps.toml"
+    path.write_text(f'edition = {edition}\n[[gap]]\nreason = "r"\noutcome = "wrong"\ncases = ["{name}"]')
+    assert bool(KnownGaps(path, Settings()).excuse(Case(name, print), Outcome.PASSED)) is is_surprise
 
 
 def test_a_custom_operator_gets_the_declared_type():

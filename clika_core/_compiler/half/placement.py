@@ -36,7 +36,8 @@ def in_float32(graph: FlatGraph, assigner: Assigner) -> FlatGraph:
     nodes = _traced(graph, assigner)
     halves = {half for node in nodes for x in (*node.inputs, *node.outputs) if x and (half := half_of(x.dtype))}
     casts = all(takes(_cast(h.dtype, _FLOAT32, FLOAT)) and takes(_cast(_FLOAT32, h.dtype, h.code)) for h in halves)
-    if not casts and (not assigner.falls_back or all(map(takes, nodes))):
+    rounds_once = len(nodes) == 1 and takes(nodes[0])
+    if not casts and (rounds_once or not assigner.falls_back):
         return graph
     wide = widen(graph, _only_in_half(nodes, takes, casts))
     needs_host = any(node.operator == f"clika.{CONVERT}" for node in (*wide.nodes, *nodes_in_bodies(wide)))
