@@ -9,6 +9,7 @@ from clika_core._plugins.hooks import hookimpl
 from clika_core._plugins.placement import Device, Placement, Stream
 from clika_core._plugins.registry import devices
 from clika_core._runtime.model_graph import ModelGraph
+from clika_core._runtime.state.state import State
 from clika_core._types import CompileOptions, ExecutionOptions, Layout, TensorSpec
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ __all__ = [
     "OptimizeOptions",
     "OptimizeReport",
     "Placement",
+    "State",
     "Status",
     "Stream",
     "TensorSpec",

@@ -11,7 +11,7 @@ import clika_core as clika
 
 MODULES = {
     "clika_core": """ClikaError CompileOptions Device ExecutionOptions Executor Graph Layout ModelGraph OnnxModel
-        OptimizeOptions OptimizeReport Placement Status Stream TensorSpec devices hookimpl load load_compiled""",
+        OptimizeOptions OptimizeReport Placement State Status Stream TensorSpec devices hookimpl load load_compiled""",
     "clika_core.backend": """HOOK_VERSION MAX_RANK MAX_TENSOR_BYTES Array Backend Device DiskCache Kernel KernelSet Node
         LoadContext Partition PartitionCompiler Program ProgramImage StepTime Stream Value WeightPacker Weights
         element_type hold_across_fork invalid register_plugin unregister_plugin unsupported""",
@@ -49,18 +49,19 @@ MEMBERS = {
         nodes opset_versions outputs prepend_node register_output return_node stage value""",
     "Layout": "NCHW NHWC UNKNOWN",
     "ModelGraph": """close device executor finalize finalize_graph input_names inputs is_empty is_finalized model
-        optimize output_names outputs placement_report run save_compiled take to transforms""",
+        new_state optimize output_names outputs placement_report run run_many save_compiled take to transforms""",
     "OnnxModel": """compile doc_string domain from_graph graph has_graph inputs ir_version metadata model_version open
         opset_imports outputs producer_name producer_version save""",
     "OptimizeOptions": "max_iterations skip specialize stop_after",
     "OptimizeReport": "applied changes converged failures iterations nodes_after nodes_before seconds",
+    "State": "can_truncate close copy nbytes truncate",
     "Status": "FAILED_PRECONDITION INTERNAL INVALID_ARGUMENT NOT_FOUND RESOURCE_EXHAUSTED UNAVAILABLE UNIMPLEMENTED",
     "Stream": "device native synchronize",
     "TensorSpec": "DYNAMIC_DIM dim_names dims dtype kind name",
 }
 PARAMETERS = {
     clika.load: "source device optimize compile_options",
-    clika.ModelGraph.run: "self inputs bound_outputs options",
+    clika.ModelGraph.run: "self inputs bound_outputs options state",
     clika.ModelGraph.optimize: "self options",
     clika.ModelGraph.to: "self where",
     clika.OnnxModel.compile: "self options",

@@ -9,7 +9,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
@@ -22,6 +23,7 @@ from clika_core._runtime.contents import Contents
 from clika_core._runtime.engine import Engine
 from clika_core._runtime.feeds import Interface
 from clika_core._runtime.plan_sources import Keeper
+from clika_core._runtime.state.state import State, close_all, new_state, run_with_states
 from clika_core._runtime.storage.archive import Damaged
 from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup
 from clika_core._runtime.storage.stored_graph import StoredGraph
@@ -86,6 +88,7 @@ class ModelGraph:
 
     def _adopt(self, contents: Contents | None, engine: Engine | None) -> None:
         self._contents, self._engine = contents, engine
+        self._states: weakref.WeakSet[State] = weakref.WeakSet()
         self._after_fork()
         _forking.watch(self)
 
@@ -201,20 +204,58 @@ class ModelGraph:
         self._engine = engine = _build(contents, contents.device, contents.stream, {})
         return cache.store(self.model, engine.interface, engine.variant.kept(), engine.compiler.packed_here())
 
-    def run(self, inputs: Any, bound_outputs: Any = None, *, options: ExecutionOptions | None = None) -> list[Any]:
+    def run(
+        self,
+        inputs: Any,
+        bound_outputs: Any = None,
+        *,
+        options: ExecutionOptions | None = None,
+        state: State | None = None,
+    ) -> list[Any]:
         """Compute the outputs from a list or dict of inputs. They are fresh arrays, in the order of `output_names`.
 
         `bound_outputs` is a list or dict of buffers, which are written and returned in the place of fresh arrays. A
         buffer must have its output's type and shape, be writable, and overlap no input and no other buffer. If one is
         refused, none is written. After any other error their contents are undefined, and the graph serves on.
+
+        With a `state`, its inputs are left out of the call and its outputs out of the result. It moves on only if the
+        run succeeds.
         """
+        return (
+            self._serve(inputs, bound_outputs, options, None)
+            if state is None
+            else self._serve([inputs], bound_outputs, options, [state])[0]
+        )
+
+    def run_many(
+        self, inputs: Sequence[Any], states: Sequence[State], *, options: ExecutionOptions | None = None
+    ) -> list[list[Any]]:
+        """One run for each state, with the results of separate runs, bit for bit. All states move on, or none."""
+        if not isinstance(inputs, list | tuple) or not isinstance(states, list | tuple) or len(inputs) != len(states):
+            raise invalid("run_many takes a list with each run's inputs, and an equally long list of states")
+        return self._serve(inputs, None, options, states)
+
+    def new_state(self, mapping: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> State:
+        """A state, which carries outputs into the inputs of its next run.
+
+        `mapping` has each output's name by its input's, and `initial` has first values by input name. Without one, a
+        growing axis starts empty and the rest is zeros, with the batch size of the first run. A state follows its
+        graph through `to` and `take`, and is closed with it.
+        """
+        return new_state(self._finalized(), mapping, initial, self._states)
+
+    def _serve(
+        self, inputs: Any, bound_outputs: Any, options: ExecutionOptions | None, states: Sequence[State] | None
+    ) -> list[Any]:
         while True:
             engine = self._engine or self._finalized()
             running = engine.running
             try:
                 running.append(None)  # Inside, so that Ctrl-C cannot come between this and the `finally`.
                 if engine is self._engine:  # Else `to` or `close` came between, and may not have seen this call.
-                    return engine.run(inputs, bound_outputs, options)
+                    if states is None:
+                        return engine.run(inputs, bound_outputs, options)
+                    return run_with_states(engine, inputs, states, bound_outputs, options, self._states)
             except ClikaError:
                 raise
             except Exception as error:
@@ -246,6 +287,7 @@ class ModelGraph:
         with self._lock:
             heir = object.__new__(type(self))
             heir._adopt(self._held(), self._engine)
+            heir._states, self._states = self._states, heir._states
             self._contents = self._engine = None
         return heir
 
@@ -255,6 +297,7 @@ class ModelGraph:
             contents, engine = self._contents, self._engine
             self._contents = self._engine = None
             _retire(engine, None)
+            close_all(self._states)
         if contents is not None:
             contents.release()
 

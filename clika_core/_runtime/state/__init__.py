@@ -1,0 +1,1 @@
+"""States: the values that a graph carries from one run to the next."""

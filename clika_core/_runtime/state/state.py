@@ -1,0 +1,201 @@
+"""State: what a graph carries from one run to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+
+from clika_core._errors import ClikaError, Status, invalid
+from clika_core._plugins.placement import Device
+from clika_core._runtime import tensors
+from clika_core._runtime.feeds import listed
+from clika_core._runtime.state.wiring import Wiring
+from clika_core._types import ExecutionOptions
+
+if TYPE_CHECKING:
+    from clika_core._runtime.engine import Engine
+
+
+class Values(NamedTuple):
+    """What a state holds between two runs. Nothing in it is ever changed."""
+
+    by_name: Mapping[str, Any]
+    device: Device
+
+
+class State:
+    """The values that a graph carries from each run to the next. Get one from `graph.new_state`.
+
+    One call at a time may use it: another is FAILED_PRECONDITION. So is every use after `close`, or the graph's.
+    """
+
+    def __init__(self, wiring: Wiring, values: Values, siblings: weakref.WeakSet[State]) -> None:
+        self._wiring, self._siblings = wiring, siblings
+        self._values: Values | None = values
+        #: The calls that want the state. The first has it.
+        self._claims: list[object] = []
+        siblings.add(self)
+
+    @property
+    def can_truncate(self) -> bool:
+        """Whether every value grows along an axis, as the keys and values of attention do."""
+        return all(carry.growing_axis is not None for carry in self._wiring.carries.values())
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds, with any room to grow. 0 once it is closed."""
+        values = self._values
+        return 0 if values is None else sum(map(_bytes_of, values.by_name.values()))
+
+    def __getitem__(self, name: str) -> Any:
+        """A copy on the host of what the input `name` gets next. A size that the first run tells is 1 until then."""
+        if name not in self._wiring.carries:
+            raise invalid(f"the state has no input {name!r}; it has {listed([*self._wiring.carries])}")
+        with _claimed([self]) as (values,):
+            if name not in values.by_name:
+                return self._wiring.first_value(name, None)
+            return tensors.copy_of(tensors.to_host(values.by_name[name], values.device), values.device)
+
+    def copy(self) -> State:
+        """A state of the same graph with the same values, which goes its own way from here."""
+        with _claimed([self]) as (values,):
+            return State(self._wiring, values, self._siblings)
+
+    def truncate(self, length: int) -> None:
+        """Cut each growing axis back to its first `length` positions. FAILED_PRECONDITION unless `can_truncate`."""
+        carries = self._wiring.carries
+        if fixed := [name for name, carry in carries.items() if carry.growing_axis is None]:
+            raise ClikaError(Status.FAILED_PRECONDITION, f"the state cannot be cut back: {listed(fixed)} does not grow")
+        with _claimed([self]) as (values,):
+            lengths = (x.shape[carries[name].growing_axis] for name, x in values.by_name.items())
+            most = min(lengths, default=0)
+            if not hasattr(length, "__index__") or not 0 <= operator.index(length) <= most:
+                raise invalid(f"the state can be cut back to a length from 0 to {most}, not to {length!r}")
+            cut = {
+                name: tensors.to_host(x, values.device).take(range(length), carries[name].growing_axis)
+                for name, x in values.by_name.items()
+            }
+            self._values = Values(cut, values.device)
+
+    def close(self) -> None:
+        """Release its memory. A second call changes nothing."""
+        if self._values is not None:
+            with _claimed([self]):
+                self._values = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __copy__(self) -> State:
+        return self.copy()
+
+    def __deepcopy__(self, _: object) -> State:
+        return self.copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a State cannot be pickled: read its values by name, and give them to new_state as `initial`")
+
+    def __repr__(self) -> str:
+        return "<State, closed>" if self._values is None else f"<State of {listed([*self._wiring.carries], 2)}>"
+
+
+def new_state(engine: Engine, mapping: Any, initial: Any, siblings: weakref.WeakSet[State]) -> State:
+    if not isinstance(mapping, Mapping) or not isinstance(initial, Mapping | None):
+        raise invalid("a state takes a dict of output names by input name, and may take a dict of first values")
+    wiring, initial = Wiring(engine.interface, mapping), initial or {}
+    if unknown := [name for name in initial if name not in mapping]:
+        raise invalid(f"`initial` has {listed(unknown)}, but the state's inputs are {listed([*mapping])}")
+    first = {}
+    for name, carry in wiring.carries.items():
+        if name in initial:
+            first[name] = tensors.copy_of(tensors.accept(initial[name], carry.spec, engine.device), engine.device)
+        elif name not in engine.interface.defaulted:
+            wiring.first_value(name, None)  # Refuses now what the first run would.
+    return State(wiring, Values(first, engine.device), siblings)
+
+
+def run_with_states(
+    engine: Engine,
+    inputs: Sequence[Any],
+    states: Sequence[Any],
+    bound: Any,
+    options: ExecutionOptions | None,
+    siblings: weakref.WeakSet[State],
+) -> list[list[Any]]:
+    """One run for each state. Either all the states move on, or none does."""
+    for state in states:
+        if not isinstance(state, State):
+            raise invalid(f"a state must come from new_state, found {type(state).__name__}")
+        if state._siblings is not siblings:
+            raise invalid("this State belongs to another graph")
+    if len(set(states)) < len(states):
+        raise invalid("one State was given for several runs; give each run its own, such as state.copy()")
+    with _claimed(states) as held:
+        outcomes = [
+            _run(engine, state._wiring, values, given, bound, options)
+            for state, values, given in zip(states, held, inputs, strict=True)
+        ]
+        results, successors = [outcome[0] for outcome in outcomes], [outcome[1] for outcome in outcomes]
+        # No bytecode runs inside this call, so Ctrl-C cannot come between two states.
+        list(map(setattr, states, itertools.repeat("_values"), successors))
+    return results
+
+
+def close_all(states: weakref.WeakSet[State]) -> None:
+    for state in list(states):
+        state._values = None
+
+
+def _run(
+    engine: Engine, wiring: Wiring, values: Values, inputs: Any, bound: Any, options: ExecutionOptions | None
+) -> tuple[list[Any], Values]:
+    device = engine.device
+    if isinstance(inputs, Mapping) and (carried := [name for name in inputs if name in wiring.carries]):
+        raise invalid(f"input {listed(carried)} comes from the state; leave it out of the call")
+    fed = wiring.visible.accept(inputs, device)
+    held = {
+        name: x if values.device == device else tensors.to_host(x, values.device) for name, x in values.by_name.items()
+    }
+    for name in wiring.carries.keys() - held.keys() - engine.interface.defaulted:
+        held[name] = wiring.first_value(name, fed)
+    if not device.is_host:
+        with device.activate(engine.stream):
+            held = {name: tensors.to_device(x, device) for name, x in held.items()}
+    buffers = [None] * len(wiring.kept_outputs) if bound is None else wiring.visible.buffers(bound)
+    named = {name: x for name, x in zip(wiring.visible.output_names, buffers, strict=True) if x is not None}
+    outputs = engine.run(fed | held, named or None, options)
+    results = [outputs[position] for position in wiring.kept_outputs]
+    if not any(map(tensors.is_on_device, fed.values())):
+        with device.activate(engine.stream):
+            results = [x if x is own else tensors.to_host(x, device) for x, own in zip(results, buffers, strict=True)]
+    return results, Values({name: outputs[carry.output] for name, carry in wiring.carries.items()}, device)
+
+
+@contextlib.contextmanager
+def _claimed(states: Sequence[State]) -> Iterator[list[Values]]:
+    """Gives the values of states that no other call is using."""
+    claim, held = object(), []
+    try:
+        for state in states:
+            state._claims.append(claim)
+            if state._claims[0] is not claim:
+                raise ClikaError(Status.FAILED_PRECONDITION, "this State is in use by another call")
+            if (values := state._values) is None:
+                raise ClikaError(Status.FAILED_PRECONDITION, "this State was closed, or its graph was")
+            held.append(values)
+        yield held
+    finally:
+        for state in states:
+            if claim in state._claims:
+                state._claims.remove(claim)
+
+
+def _bytes_of(value: Any) -> int:
+    return sum(map(_bytes_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
