@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -14,6 +14,10 @@ from clika_core._printable import printable
 
 Array = NDArray[Any]
 PRECISIONS = ("exact", "bf16", "fp16", "tf32")
+
+
+def _sizes(dims: Iterable[int] | None) -> tuple[int, ...] | None:
+    return None if dims is None else tuple(dims)
 
 
 @attrs.frozen
@@ -28,7 +32,7 @@ class TensorSpec:
 
     name: str
     dtype: np.dtype | None = attrs.field(converter=attrs.converters.optional(np.dtype))
-    dims: tuple[int, ...] | None = attrs.field(converter=attrs.converters.optional(tuple))
+    dims: tuple[int, ...] | None = attrs.field(converter=_sizes)
     dim_names: tuple[str | None, ...] = attrs.field(converter=tuple, eq=False)
     kind: str = "tensor"
 

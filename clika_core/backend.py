@@ -6,6 +6,7 @@ from clika_core._errors import invalid, unsupported
 from clika_core._forking import hold_across_fork
 from clika_core._ir.nodes import Node, Value
 from clika_core._ir.plan import ProgramImage
+from clika_core._ir.sequences import SharedSequence
 from clika_core._limits import MAX_RANK, MAX_TENSOR_BYTES
 from clika_core._plugins.hooks import HOOK_VERSION
 from clika_core._plugins.kernels import Kernel, KernelSet, WeightPacker
@@ -37,6 +38,7 @@ __all__ = [
     "PartitionCompiler",
     "Program",
     "ProgramImage",
+    "SharedSequence",
     "StepTime",
     "Stream",
     "Value",

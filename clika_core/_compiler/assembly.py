@@ -30,6 +30,7 @@ from clika_core._ir.plan import (
     Summary,
     TensorForm,
 )
+from clika_core._ir.regions import growing_stacks
 from clika_core._plugins.kernels import Kernel
 from clika_core._plugins.partitions import Program
 from clika_core._plugins.placement import Device
@@ -41,6 +42,8 @@ def assemble(
     conditions: Mapping[Node | None, Conditions],
     body_paths: Mapping[FlatGraph, Path],
     toolchain: Toolchain,
+    *,
+    is_subgraph: bool,
 ) -> Plan:
     writer = _PlanWriter(schedule, body_paths, toolchain)
     for group in schedule.groups:
@@ -52,7 +55,7 @@ def assemble(
                 writer.add_kernel(node)
             if node in conditions:
                 writer.add_check(node, conditions[node])
-    return writer.finish(conditions[None])
+    return writer.finish(conditions[None], Copy(skips_sequences=is_subgraph))
 
 
 class _PlanWriter:
@@ -79,7 +82,9 @@ class _PlanWriter:
             for position, value in enumerate(inputs)
             if value not in self._from_programs and None not in self._places[value]
         }
-        promised = {} if self._toolchain.plugins.is_built_in(compiler) else dict(enumerate(map(_form_of, outputs)))
+        growing = {value for node in group for value in growing_stacks(node)}
+        forms = (TensorForm(value.dtype, None) if value in growing else _form_of(value) for value in outputs)
+        promised = {} if self._toolchain.plugins.is_built_in(compiler) else dict(enumerate(forms))
         call = CallProgram(compiler.name, device == self._host, program, unchecked, promised)
         self._produce(call, [self._slot(value, device) for value in inputs], outputs, device)
         self._from_programs.update(outputs)
@@ -111,8 +116,8 @@ class _PlanWriter:
         device = assignment.device if assignment else self._host
         self._add(Check(conditions), [self._slot(probe.value, device) for probe in self._trace.stages[node]], 0)
 
-    def finish(self, entry: Conditions) -> Plan:
-        outputs = tuple(map(self._fresh_output, self._trace.outputs))
+    def finish(self, entry: Conditions, copy: Copy) -> Plan:
+        outputs = tuple(self._fresh_output(value, copy) for value in self._trace.outputs)
         assignments = self._schedule.assignments
         devices = (assignments[node].device for node in self._schedule.order if node in assignments)
         lacking = {node.operator for node, a in assignments.items() if a.device != self._device and not a.is_vetoed}
@@ -158,14 +163,14 @@ class _PlanWriter:
         places[device] = slot
         return slot
 
-    def _fresh_output(self, value: Value) -> int:
+    def _fresh_output(self, value: Value, copy: Copy) -> int:
         """A slot with the output in memory that nothing else refers to."""
         places = self._places.get(value)
         slot = next(iter(places.values())) if places else self._slot(value, self._host)
         if value in self._from_programs:
             self._from_programs.remove(value)  # If it is listed twice, the second is a copy.
             return slot
-        return self._add(Copy(), [slot], 1)[0]
+        return self._add(copy, [slot], 1)[0]
 
     def _form_at_entry(self, value: Value) -> TensorForm | None:
         if value.dtype is None or value.shape is None:

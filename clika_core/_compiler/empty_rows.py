@@ -168,6 +168,6 @@ class _ExactBroadcasts(Context):
             return b if a == 1 or (isinstance(a, Sym) and b != 1) else a
         parts = self._joined.get(a, {a}) | self._joined.get(b, {b})
         ordered = sorted(parts, key=str)
-        joined = functools.reduce(dims.maximum, ordered) * functools.reduce(dims.minimum, ordered, 1)
+        joined = functools.reduce(dims.maximum, ordered) * functools.reduce(dims.minimum, [1, *ordered])
         self._joined[joined] = parts
         return a if len(parts) == 1 else joined

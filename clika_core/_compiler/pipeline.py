@@ -90,7 +90,7 @@ def compile_plan(job: Job, hints: Hints | None, failures: Sequence[_Failure] = (
 
     # 4. Assemble: write the steps down, with the transfers and checks between them.
     has_lasting_paths = _name_new_bodies(schedule, job.paths)
-    plan = assemble(schedule, programs, checks, job.paths, toolchain)
+    plan = assemble(schedule, programs, checks, job.paths, toolchain, is_subgraph=bool(job.paths[job.graph]))
     hinted = tuple(hints) if hints is not None and context.wants_hints else None
     return plan._replace(hinted=hinted, is_worth_storing=has_lasting_paths and not failures)
 

@@ -124,6 +124,9 @@ class Move(NamedTuple):
 class Copy(NamedTuple):
     """Copy an output that may share memory with an input, a weight or another output."""
 
+    #: A subgraph passes a sequence on as it is, since copying it on every trip of a loop would take quadratic time.
+    skips_sequences: bool = False
+
 
 class FromSizes(NamedTuple):
     """Make a small tensor whose elements follow from sizes."""

@@ -67,3 +67,9 @@ class Repetition:
 def region_of(node: Node) -> Choice | Repetition | None:
     region = node.resolved.get(REGION) if node.resolved else None
     return region if isinstance(region, Choice | Repetition) else None
+
+
+def growing_stacks(node: Node) -> Sequence[Value | None]:
+    """The outputs whose shapes are only the room that they start with."""
+    region = region_of(node)
+    return node.outputs[len(region.carried) :] if isinstance(region, Repetition) and region.trips is None else ()

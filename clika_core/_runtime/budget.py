@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from clika_core._errors import ClikaError, Status
+from clika_core._ir.sequences import SharedSequence
 
 
 class _Ledger:
@@ -48,6 +49,8 @@ def _owners(values: Iterable[Any]) -> Iterator[tuple[Any, int]]:
     for value in values:
         if isinstance(value, list):
             yield from _owners(value)
+        elif type(value) is SharedSequence:  # Its other tensors were looked at when they came.
+            yield from _owners(value[-1:])
         elif hasattr(value, "nbytes") and not isinstance(value, np.generic):
             owner = value
             while type(owner) is np.ndarray and type(owner.base) is np.ndarray:

@@ -13,6 +13,7 @@ from clika_core import _forking
 from clika_core._errors import invalid
 from clika_core._ir.graph import Path
 from clika_core._ir.plan import Body, KeptPlans, NoPlan, PackedWeight, Plan
+from clika_core._ir.sequences import unshared
 from clika_core._runtime import tensors
 from clika_core._runtime.loaded_plan import LoadedPlan, Times
 from clika_core._runtime.session import Hints, Session
@@ -126,22 +127,27 @@ class _GraphPlans:
             with _forking.postponed():
                 keeper({self._path: plans}, self._variant.compiler.packed_here())
 
-    def _bind_body(self, body: Body, captured: Sequence[Any], times: Times) -> _BoundBody:
+    def _bind_body(self, body: Body, captured: Sequence[Any], times: Times, may_share: bool) -> _BoundBody:
         if body.path not in self._bodies:
             self._bodies[body.path] = self._variant.session(body.path)
-        return _BoundBody(body, self._bodies[body.path], captured, times, self._variant.compiler.site)
+        return _BoundBody(body, self._bodies[body.path], captured, times, self._variant.compiler.site, may_share)
 
 
 class _BoundBody:
     """A subgraph as a control-flow kernel sees it: a function of its inputs, with the outer values bound."""
 
-    def __init__(self, body: Body, session: Session, captured: Sequence[Any], times: Times, site: Site) -> None:
+    def __init__(
+        self, body: Body, session: Session, captured: Sequence[Any], times: Times, site: Site, may_share: bool
+    ) -> None:
         self.input_specs, self.output_specs = list(body.input_specs), list(body.output_specs)
         self._session, self._captured, self._times, self._device = session, captured, times, site.device
+        self._may_share = may_share
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.input_specs):
             raise invalid(f"its subgraph takes {len(self.input_specs)} inputs, but gets {len(inputs)}")
         arrays = (np.asarray(x) if isinstance(x, np.generic) else x for x in inputs)
         outputs = self._session.run([*arrays, *self._captured], self._times)
+        if not self._may_share:
+            outputs = [*map(unshared, outputs)]
         return outputs if self._device.is_host else tensors.to_host(outputs, self._device)

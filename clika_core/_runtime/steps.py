@@ -13,6 +13,7 @@ from clika_core._errors import ClikaError, Status
 from clika_core._ir import plan
 from clika_core._ir.graph import Path
 from clika_core._ir.observation import Observation, observe
+from clika_core._ir.sequences import SharedSequence, unshared
 from clika_core._plugins.calling import call_kernel, failure_of, listed_nodes
 from clika_core._plugins.partitions import LoadContext, Program, StepTime
 from clika_core._plugins.placement import Device
@@ -37,8 +38,9 @@ class Run:
 
 #: Gives the values for a step's `writes` from those of its `reads`.
 StepFunction = Callable[[list[Any], Run], Sequence[Any]]
-#: Gives the function that runs a subgraph, from the values that it captures and the list that takes its times.
-BodyBinder = Callable[[plan.Body, Sequence[Any], list[StepTime] | None], Callable[..., list[Any]]]
+#: Gives the function that runs a subgraph, from the values that it captures, the list that takes its times, and
+#: whether it may return shared sequences.
+BodyBinder = Callable[[plan.Body, Sequence[Any], list[StepTime] | None, bool], Callable[..., list[Any]]]
 
 
 class Site(NamedTuple):
@@ -72,7 +74,7 @@ def function_of(step: plan.PlanStep, site: Site, bind_body: BodyBinder) -> StepF
             move = tensors.to_host if action.to_host else tensors.to_device
             return lambda values, _: [move(values[0], site.device)]
         case plan.Copy():
-            return lambda values, _: [_copy(values[0], site.device)]
+            return lambda values, _: [_copy(values[0], site.device, action.skips_sequences)]
         case plan.FromSizes():
             elements, dtype, shape = formulas.evaluator(action.elements), action.dtype, action.shape
             return lambda _, run: [np.array(elements(run.sizes), dtype).reshape(shape)]
@@ -95,8 +97,12 @@ def _check(conditions: plan.Conditions) -> StepFunction:
     return check
 
 
-def _copy(value: Any, device: Device) -> Any:
-    budget.require(getattr(value, "nbytes", 0))  # A broadcast view is small until it is copied.
+def _copy(value: Any, device: Device, skips_sequences: bool) -> Any:
+    is_sequence = type(value) in (list, SharedSequence)
+    if is_sequence and skips_sequences:
+        return value
+    # A broadcast view is small until it is copied, and so is a tensor that a sequence holds many times.
+    budget.require(sum([getattr(x, "nbytes", 0) for x in (value if is_sequence else [value])]))
     return tensors.copy_of(value, device)
 
 
@@ -145,6 +151,8 @@ class KernelCall:
 
     def __call__(self, arguments: list[Any], run: Run) -> Sequence[Any]:
         node, function, start = self._call.node, self._function, time.perf_counter()
+        if self._plugin is not None:
+            arguments = [*map(unshared, arguments)]
         compute = (lambda: function(*arguments)) if function else (lambda: self._with_bodies(arguments, run))
         results = call_kernel(node, self._call.outputs, compute, self._plugin)
         if self._promised is not None and (problem := self._promised.mismatch(results, run.sizes)):
@@ -159,7 +167,7 @@ class KernelCall:
         own = len(arguments) - self._captures
         captured = iter(arguments[own:])
         bodies = {
-            name: self._bind_body(body, [*itertools.islice(captured, body.captures)], run.times)
+            name: self._bind_body(body, [*itertools.islice(captured, body.captures)], run.times, self._plugin is None)
             for name, body in self._call.bodies.items()
         }
         return self._kernel.bind({**self._call.attributes, **bodies}, len(self._call.outputs))(*arguments[:own])

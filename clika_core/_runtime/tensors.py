@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from clika_core._errors import invalid
+from clika_core._ir.sequences import SharedSequence, unshared
 from clika_core._plugins.placement import Device
 from clika_core._runtime import dlpack
 from clika_core._types import Array, TensorSpec
@@ -125,11 +126,11 @@ def is_on_device(value: Any) -> bool:
 
 
 def to_host(value: Any, device: Device) -> Any:
-    return _each(lambda x: x if isinstance(x, _ON_HOST) else device.download(x), value)
+    return _each(lambda x: x if isinstance(x, (*_ON_HOST, SharedSequence)) else device.download(x), value)
 
 
 def to_device(value: Any, device: Device) -> Any:
-    return _each(lambda x: device.upload(x) if isinstance(x, np.ndarray) and x.dtype != object else x, value)
+    return _each(lambda x: device.upload(x) if isinstance(x, np.ndarray) and x.dtype != object else x, unshared(value))
 
 
 def copy_of(value: Any, device: Device) -> Any:
@@ -138,4 +139,4 @@ def copy_of(value: Any, device: Device) -> Any:
             np.array(x, order="C") if isinstance(x, np.ndarray) else dict(x) if isinstance(x, dict) else device.copy(x)
         )
 
-    return _each(copy, value)
+    return _each(copy, unshared(value))

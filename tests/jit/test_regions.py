@@ -81,6 +81,24 @@ def test_growing_stacks_are_held_to_the_memory_limit():
     assert_close(graph.run(rows(3, 3)), run(EXITING, rows(3, 3)))
 
 
+def test_a_compiled_file_keeps_regions_and_the_shapes_of_empty_rows(tmp_path):
+    graph, runs = clika.load(EXITING), [rows(300, 200), rows(0, 0, 7)]
+    expected = [graph.run(feeds) for feeds in runs]
+    graph.save_compiled(tmp_path / "loop.clika")
+    loaded = clika.load_compiled(tmp_path / "loop.clika")
+    assert_close([loaded.run(feeds) for feeds in runs], expected, 0)
+    assert expected[1][1].shape == (0, 7) and not interpreted(loaded, runs[0])
+
+
+def test_a_loop_goes_back_to_its_kernel_if_the_compiler_fails():
+    def fail(partition):
+        raise NotImplementedError
+
+    compiler = PartitionCompiler("faulty", lambda node, device: None, fail, 20, regions=True)
+    with registered(Plugin("cpu", compilers=[compiler])), pytest.warns(RuntimeWarning, match="faulty"):
+        assert_close(clika.load(COUNTED).run(rows(3, 3)), run_elsewhere(COUNTED, rows(3, 3)))
+
+
 def test_a_bad_index_names_the_loop_and_the_node():
     graph = assert_native(COUNTED, rows(3, 3))
     with refused(INVALID, "^Loop node 'walk': Gather node 'pick': index 3 is out of range for a size of 3"):

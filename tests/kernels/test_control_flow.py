@@ -1,12 +1,16 @@
 """Subgraphs, sequences and optionals."""
 
+import itertools
+
 import numpy as np
 import pytest
-from support.models import INVALID, parse, refused, run
+from support.fake_device import Plugin, registered
+from support.models import EXHAUSTED, INVALID, parse, refused, run, run_elsewhere
 from support.oracle import Case, assert_close, assert_matches_onnxruntime, other_noise
 from support.single_node import noise
 
 import clika_core as clika
+from clika_core.backend import Kernel, SharedSequence
 
 
 def model(text, opset=18):
@@ -182,3 +186,70 @@ def test_an_empty_scan_inside_a_loop_keeps_its_rows():
         }>
     }""")
     assert_close(both_ways(source, {"n": np.array(2), "x": noise(5, 0)}), [np.empty((2, 0, 5), bool)])
+
+
+# Reads its sequence and appends only on some trips, so that no compiled loop can stand in for it.
+RUNNING_SUMS = """sums = Loop (n, "", first) <body = b (int64 i, bool c, seq(float[2]) s) => (bool d, seq(float[2]) t) {
+    d = Identity(c)  last = SequenceAt(s, back)  next = Add(last, x)  is_first = Equal(i, zero)
+    t = If(is_first) <then_branch = same () => (seq(float[2]) p) { p = Identity(s) },
+                      else_branch = more () => (seq(float[2]) q) { q = SequenceInsert(s, next) }>
+}>"""
+
+
+def with_sums(outputs, rest=""):
+    text = f"g (int64 n, float[2] x, seq(float[2]) first) => ({outputs}) {{ {RUNNING_SUMS} {rest} }}"
+    return parse(text, opsets='"": 18', back=np.array(-1), zero=np.array(0))
+
+
+@pytest.mark.parametrize("trips", [0, 1, 4])
+def test_an_append_changes_no_other_sequence(trips):
+    outputs = ", ".join(f"seq(float[2]) {name}" for name in ("sums", "left", "right", "longer", "shorter"))
+    rest = """left = SequenceInsert(sums, x)  y = Neg(x)  right = SequenceInsert(sums, y)
+        longer = SequenceInsert(left, y, back)  shorter = SequenceErase(right, zero)"""
+    source, feeds = with_sums(outputs, rest), {"n": np.array(trips), "x": noise(2), "first": [other_noise(2)]}
+    results = both_ways(source, feeds)
+    assert_close(results, run_elsewhere(source, feeds))
+    assert all(type(result) is list for result in results) and len(feeds["first"]) == 1
+    tensors = [feeds["x"], *feeds["first"], *(x for result in results for x in result)]
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(tensors, 2))
+
+
+@pytest.mark.parametrize("jit", [True, False])
+def test_appending_in_a_loop_copies_the_sequence_only_once(jit, monkeypatch):
+    copied, extended = [], SharedSequence.extended
+
+    def watched(sequence, more):
+        result = extended(sequence, more)
+        copied.append(result._items is not getattr(sequence, "_items", None))
+        return result
+
+    graph = clika.load(with_sums("seq(float[2]) sums"), jit=jit, memory_limit=1 << 20)
+    graph.run([3, noise(2), [noise(2)]])
+    monkeypatch.setattr(SharedSequence, "extended", watched)
+    assert len(graph.run([50, noise(2), [noise(2)]])[0]) == 50
+    assert copied == [True] + [False] * 48
+
+
+def test_a_growing_sequence_is_held_to_the_memory_limit():
+    graph = clika.load(with_sums("int64 count", "count = SequenceLength(sums)"), memory_limit=4000)
+    with refused(EXHAUSTED, "4000"):
+        graph.run([1000, noise(2), [noise(2)]])
+
+
+def test_the_kernels_of_a_plugin_get_plain_lists():
+    seen = set()
+
+    def length(sequence):
+        seen.add(type(sequence))
+        return np.array(len(sequence))
+
+    def choose(condition, *, then_branch, else_branch):
+        results = then_branch() if condition else else_branch()
+        seen.update(map(type, results))
+        return tuple(results)
+
+    source = with_sums("int64 count", "more = SequenceInsert(sums, x)  count = SequenceLength(more)")
+    kernels = [Kernel("SequenceLength", length, priority=20), Kernel("If", choose, priority=20)]
+    with registered(Plugin("cpu", kernels=kernels)):
+        assert clika.load(source).run([3, noise(2), [noise(2)]]) == [4]
+    assert seen == {list}

@@ -30,7 +30,7 @@ def appends_in(body: FlatGraph, pairs: list[tuple[Value, Value]]) -> list[Append
     uses = Counter(value for node in body.nodes for value in (*node.inputs, *node.captures)) + Counter(body.outputs)
 
     def trace_back(start: Value, value: Value | None) -> Appends | None:
-        nodes, rows, is_private = [], [], uses[start] == 1
+        nodes, rows, is_private = list[Node](), list[Value](), uses[start] == 1
         while value is not start:
             node = producers.get(value)
             if value is None or node is None or (node.operator, len(node.inputs)) not in _LINKS:

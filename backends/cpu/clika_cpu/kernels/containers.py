@@ -1,11 +1,12 @@
-"""Sequences, which are lists, and optionals, which are a value or None."""
+"""Sequences, which are lists or shared sequences, and optionals, which are a value or None."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, SharedSequence, invalid
 from clika_cpu.kernels.arguments import checked_axis, integer
 from clika_cpu.kernels.registry import kernel
 
@@ -21,28 +22,32 @@ def sequence_construct(*tensors: Array) -> list[Array]:
 
 
 @kernel("SequenceLength")
-def sequence_length(sequence: list[Array]) -> Array:
+def sequence_length(sequence: Sequence[Array]) -> Array:
     return np.array(len(sequence), np.int64)
 
 
 @kernel("SequenceAt")
-def sequence_at(sequence: list[Array], position: Array) -> Array:
+def sequence_at(sequence: Sequence[Array], position: Array) -> Array:
     return sequence[_position(position, sequence, len(sequence) - 1)]
 
 
 @kernel("SequenceInsert")
-def sequence_insert(sequence: list[Array], tensor: Array, position: Array | None = None) -> list[Array]:
+def sequence_insert(sequence: Sequence[Array], tensor: Array, position: Array | None = None) -> Sequence[Array]:
     _of_one_type([*sequence[:1], tensor])
     index = _position(position, sequence, len(sequence))
+    if getattr(tensor.base, "nbytes", 0) > 2 * tensor.nbytes:  # A small view must not keep a large result alive.
+        tensor = tensor.copy()
+    if index == len(sequence):
+        return SharedSequence.extended(sequence, [tensor])
     return [*sequence[:index], tensor, *sequence[index:]]
 
 
 @kernel("SequenceExtend", domain="clika")
-def sequence_extend(sequence: list[Array], *stacks: Array) -> list[Array]:
+def sequence_extend(sequence: Sequence[Array], *stacks: Array) -> Sequence[Array]:
     """The core's own operator for what a compiled loop appends: on each trip, a row of each of the stacks."""
-    rows = [row for trip in zip(*map(_rows, stacks), strict=True) for row in trip]
+    rows = [*itertools.chain.from_iterable(zip(*map(_rows, stacks), strict=True))]
     _of_one_type([*sequence[:1], *rows[: len(stacks)]])
-    return [*sequence, *rows]
+    return SharedSequence.extended(sequence, rows)
 
 
 def _rows(x: Array) -> Iterable[Array]:
@@ -51,12 +56,12 @@ def _rows(x: Array) -> Iterable[Array]:
 
 
 @kernel("SequenceErase")
-def sequence_erase(sequence: list[Array], position: Array | None = None) -> list[Array]:
+def sequence_erase(sequence: Sequence[Array], position: Array | None = None) -> list[Array]:
     index = _position(position, sequence, len(sequence) - 1)
-    return sequence[:index] + sequence[index + 1 :]
+    return [*sequence[:index], *sequence[index + 1 :]]
 
 
-def _position(position: Array | None, sequence: list[Array], last: int) -> int:
+def _position(position: Array | None, sequence: Sequence[Array], last: int) -> int:
     """A position counted from the front, which is `last` by default and at most."""
     index = last if position is None else integer("position", position)
     if not -len(sequence) <= index <= last:
@@ -88,12 +93,12 @@ def split_to_sequence(x: Array, split: Array | None = None, *, axis: int = 0, ke
 
 
 @kernel("ConcatFromSequence")
-def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int = 0) -> Array:
+def concat_from_sequence(sequence: Sequence[Array], *, axis: int, new_axis: int = 0) -> Array:
     if not sequence:
         raise invalid("the sequence must hold at least one tensor")
     if new_axis:
-        return np.stack(sequence, checked_axis(axis, sequence[0].ndim + 1))
-    return np.concatenate(sequence, checked_axis(axis, sequence[0].ndim))
+        return np.stack(list(sequence), checked_axis(axis, sequence[0].ndim + 1))
+    return np.concatenate(list(sequence), checked_axis(axis, sequence[0].ndim))
 
 
 @kernel("Optional")

@@ -139,9 +139,9 @@ def _scan_batch(
 
 
 @kernel("SequenceMap")
-def sequence_map(*inputs: list[Array] | Array, body: Subgraph) -> tuple[list[Array], ...]:
-    length = _common_length([x for x in inputs if isinstance(x, list)], "the sequences")
-    steps = [body(*(x[position] if isinstance(x, list) else x for x in inputs)) for position in range(length)]
+def sequence_map(*inputs: Sequence[Array] | Array, body: Subgraph) -> tuple[list[Array], ...]:
+    length = _common_length([x for x in inputs if isinstance(x, Sequence)], "the sequences")
+    steps = [body(*(x[position] if isinstance(x, Sequence) else x for x in inputs)) for position in range(length)]
     return tuple([step[index] for step in steps] for index in range(len(body.output_specs)))
 
 

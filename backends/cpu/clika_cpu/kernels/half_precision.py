@@ -1,5 +1,6 @@
 """The core's own operator for half-precision values that Cast does not take: sequences and optionals."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ def convert_floats(value: Any, *, to: int) -> tuple[Any]:
     target = element_type(to)
 
     def converted(x: Any) -> Any:
-        if isinstance(x, list):
+        if isinstance(x, Sequence):
             return [converted(item) for item in x]
         is_source = isinstance(x, np.ndarray) and (x.dtype == np.float32 if is_half(target) else is_half(x.dtype))
         return x.astype(target) if is_source else x
