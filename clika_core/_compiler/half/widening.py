@@ -36,7 +36,7 @@ _KNOWN_DOMAINS = {"", "com.microsoft", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx
 # These need the bits of their input, or promise that no rounded result reaches the end of an interval.
 _AS_DECLARED = {"BitCast", "RandomUniform", "RandomUniformLike"}
 _CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32: np.dtype = np.dtype(np.float32)
 
 
 def widen(graph: FlatGraph, as_declared: Collection[int] = ()) -> FlatGraph:
@@ -79,7 +79,7 @@ class _Widening:
         if node.domain not in _KNOWN_DOMAINS and node.custom is None:
             self._add_foreign(node)
             return
-        types = [value and self._type(value) for value in node.inputs]
+        types = [*map(self._type, node.inputs)]
         if subgraphs(node):
             self._add_with_bodies(node, types)
             return
@@ -134,7 +134,7 @@ class _Widening:
 
     def _add_foreign(self, node: Node) -> None:
         """Nothing is known of its results, so each is looked at in the run, if a float32 form is needed."""
-        likely = next(filter(None, (value and self._type(value) for value in node.inputs)), None)
+        likely = next(filter(None, map(self._type, node.inputs)), None)
         bodies = {
             name: attrs.evolve(body, captures=[*map(self._narrow, body.captures)])
             for name, body in subgraphs(node).items()
@@ -194,7 +194,9 @@ class _Widening:
         self._types[value], self._narrow_forms[value] = half, form or value
         self._stored.add(value)
 
-    def _type(self, value: Value) -> Half | None:
+    def _type(self, value: Value | None) -> Half | None:
+        if value is None:
+            return None
         if value not in self._types and value.constant is not None and (half := half_of(value.dtype)):
             self._store(value, half)
         return self._types.get(value)
