@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from clika_core import _forking
+from clika_core import _forking, _progress
 from clika_core._errors import ClikaError, invalid
 from clika_core._frontend.files.sources import ModelFile, as_path, file_error, find_model
 from clika_core._ir.observation import observe
@@ -143,6 +143,7 @@ def _compiled(
     graph = opened()
     if not optimize:
         return graph, True
+    _progress.reached("optimizing the graph")
     if not is_pipe(source) and are_built_in(graph.transforms):
         # Reading again after a failure is cheaper than a copy every time.
         if optimize_in_place(graph.model, graph.transforms):

@@ -9,7 +9,9 @@ import typer
 
 from clika_core import __version__
 from clika_core._cli.bench import bench
+from clika_core._cli.cache import cache
 from clika_core._cli.compare import compare
+from clika_core._cli.compile import compile
 from clika_core._cli.conformance import conformance
 from clika_core._cli.console import complain
 from clika_core._cli.demo import demo
@@ -28,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, run, devices, inspect, bench, profile, optimize, quantize, compare, conformance):
+for command in (demo, run, devices, inspect, bench, profile, optimize, quantize, compare, compile, cache, conformance):
     app.command()(with_option_groups(command))
 
 

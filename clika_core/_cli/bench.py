@@ -9,11 +9,11 @@ import typer
 
 from clika_core._cli.console import duration, print_json, print_table, say
 from clika_core._cli.inputs import InputOptions
-from clika_core._cli.options import AsJson, Model, RuntimeOptions
+from clika_core._cli.options import AsJson, Compiled, Model, RuntimeOptions
 from clika_core._cli.peer import Peer, run_on_peer
 from clika_core._cli.timing import latencies
 from clika_core._cli.values import error_of, random_nodes, summary_of
-from clika_core._onnx_model import OnnxModel
+from clika_core._errors import invalid
 from clika_core._runtime.threads import available_cpus
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -25,15 +25,18 @@ def bench(
     runtime: RuntimeOptions,
     seconds: Annotated[float, typer.Option(min=0, max=86_400, help="How long to time each runtime.")] = 3.0,
     against: Annotated[Peer | None, typer.Option(help="Also time this, on the CPU with as many threads.")] = None,
+    compiled: Compiled = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's latency.
 
     Example: `clika bench bert.onnx --dim sequence_length=128 --against onnxruntime`
     """
-    model = OnnxModel.open(source)
+    if compiled and against:
+        raise invalid("ONNX Runtime cannot read a compiled file: give --against the ONNX file")
+    model, load = runtime.open(source, compiled)
     feeds, threads = inputs.feeds(model), runtime.threads or available_cpus()
-    with runtime.load(model) as graph:
+    with load() as graph:
         facts: dict[str, Any] = {"device": str(graph.device), "threads": threads}
         runners: dict[str, Callable[[], list[Any]]] = {"clika": functools.partial(graph.run, feeds)}
         ours = runners["clika"]()

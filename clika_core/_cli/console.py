@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO, TypeVar
 
@@ -13,11 +14,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from clika_core import _progress
 from clika_core._printable import printable
 
 _T = TypeVar("_T")
 # So that a table in a file or a pipe keeps each row on one line.
 _UNBOUNDED_WIDTH = 10_000
+_PATIENCE_SECONDS = 1
 
 
 def say(text: object = "") -> None:
@@ -50,8 +53,20 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 @contextlib.contextmanager
 def working(description: str) -> Iterator[None]:
-    """Show a spinner on a terminal."""
-    with Console(stderr=True).status(Text(_writable(description, sys.stderr))):
+    """On a terminal, once a second has passed: a spinner, the stage that a load has reached, and the time so far."""
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    start, stages, spinner = time.monotonic(), [""], Spinner("dots")
+
+    def line() -> Spinner | Text:
+        seconds = time.monotonic() - start
+        spinner.text = Text(_writable(f"{description}{stages[-1]} ({seconds:.0f} s)", sys.stderr))
+        return spinner if seconds >= _PATIENCE_SECONDS else Text()
+
+    live = Live(console=Console(stderr=True), get_renderable=line, transient=True, redirect_stdout=False)
+    listening = _progress.reported_to(lambda stage: stages.append(f": {stage}"))
+    with live if live.console.is_terminal else contextlib.nullcontext(), listening:
         yield
 
 

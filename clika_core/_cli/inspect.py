@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from clika_core._cli.console import print_json, print_table, say, size, working
-from clika_core._cli.options import AsJson, DeviceName, Model
+from clika_core._cli.options import AsJson, Compiled, DeviceName, Model, RuntimeOptions
 from clika_core._errors import ClikaError, Status
 from clika_core._frontend.files.traversal import graphs_within, tensors_of
 from clika_core._onnx_model import OnnxModel
@@ -18,9 +18,9 @@ _FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_v
 _LONGEST_TEXT = 200
 
 
-def inspect(source: Model, device: DeviceName = "cpu", as_json: AsJson = False) -> None:
+def inspect(source: Model, device: DeviceName = "cpu", compiled: Compiled = False, as_json: AsJson = False) -> None:
     """Show a model's metadata, inputs, outputs, operators and parameters, and what a device would not support."""
-    model = OnnxModel.open(source)
+    model = RuntimeOptions(device).open(source, compiled).model
     # The compiled form has the local functions inlined, so it counts the operators that really run.
     with model.compile(CompileOptions(cpu_fallback=False, jit=False)).to(device) as graph:
         facts = {name: getattr(model, name) for name in _FIELDS}

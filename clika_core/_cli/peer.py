@@ -15,7 +15,7 @@ import numpy as np
 
 from clika_core._cli.console import working
 from clika_core._errors import ClikaError, Status
-from clika_core._frontend.files import hub
+from clika_core._frontend.files.sources import find_model
 
 
 class Peer(enum.StrEnum):
@@ -31,7 +31,7 @@ def run_on_peer(
         ort = importlib.import_module(Peer.onnxruntime.value)
     except ImportError as error:
         raise ClikaError(Status.UNAVAILABLE, f"--against needs `pip install onnxruntime`: {error}") from error
-    path = hub.HubFile.parse(source).fetch() if source.startswith(hub.SCHEME) else os.path.expanduser(source)
+    path = find_model(source).path
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     if not optimize:

@@ -9,12 +9,11 @@ import typer
 
 from clika_core._cli.console import duration, print_json, print_table, say
 from clika_core._cli.inputs import InputOptions
-from clika_core._cli.options import AsJson, Model, RuntimeOptions
+from clika_core._cli.options import AsJson, Compiled, Model, RuntimeOptions
 from clika_core._cli.profile_page import render_page
 from clika_core._cli.steps import TimedStep, sources_of, time_steps, total_seconds
 from clika_core._cli.tensor_files import writing
 from clika_core._cli.values import summary_of
-from clika_core._onnx_model import OnnxModel
 from clika_core._types import ExecutionOptions
 
 
@@ -28,15 +27,16 @@ def profile(
         Path | None, typer.Option(metavar="FILE", help="Write a page with the steps and the fused graph.")
     ] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Chrome or Perfetto.")] = None,
+    compiled: Compiled = False,
     as_json: AsJson = False,
 ) -> None:
     """Show where a run's time goes: each step's time, speed, kernel and the model's nodes that it computes.
 
     Example: `clika profile model.onnx --html profile.html`
     """
-    model = OnnxModel.open(source)
+    model, load = runtime.open(source, compiled)
     feeds = inputs.feeds(model)
-    with runtime.load(model) as graph:
+    with load() as graph:
         steps, device = time_steps(graph, feeds, runs), str(graph.device)
         summary = f"{len(steps)} steps take {duration(total_seconds(steps))} on {device}. Inputs: {summary_of(feeds)}"
         if trace is not None:

@@ -9,10 +9,9 @@ import typer
 
 from clika_core._cli.console import duration, print_json, print_table, say, working
 from clika_core._cli.inputs import InputOptions
-from clika_core._cli.options import AsJson, Model, RuntimeOptions
+from clika_core._cli.options import AsJson, Compiled, Model, RuntimeOptions
 from clika_core._cli.tensor_files import check_output_file, write_tensors
 from clika_core._cli.values import is_float, summary_of, to_python, type_of
-from clika_core._onnx_model import OnnxModel
 
 _SHOWN = 10
 
@@ -27,17 +26,18 @@ def run(
     fetch: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Give this value, even an intermediate one. Repeatable.")
     ] = None,
+    compiled: Compiled = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a model once, and print or save its outputs.
 
     Example: `clika run resnet.onnx -i image=cat.npy -o logits.npy`
     """
-    model = OnnxModel.open(source)
+    model, load = runtime.open(source, compiled)
     feeds = inputs.feeds(model)
     if output is not None:
         check_output_file(output, fetch or [spec.name for spec in model.outputs()])
-    with runtime.load(model, outputs=fetch) as graph, working("Running"):
+    with load(outputs=fetch) as graph, working("Running"):
         start = time.perf_counter()
         results = dict(zip(graph.output_names, graph.run(feeds), strict=True))
         seconds, device = time.perf_counter() - start, str(graph.device)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from clika_core import _progress
 from clika_core._compiler import conditions
 from clika_core._compiler.assembly import assemble
 from clika_core._compiler.assignment import Assigner
@@ -63,6 +64,7 @@ def compile_plan(job: Job, hints: Hints | None, failures: Sequence[_Failure] = (
     assigner = toolchain.assigner.vetoing({veto: f.reason for f in failures for veto in f.vetoes()})
 
     # 1. Trace and place: give each value a type and a symbolic shape, and each node to a kernel or a compiler.
+    _progress.reached("working out the shapes")
     try:
         schedule = _trace_and_place(job, assigner, context, hints)
     except ClikaError:
@@ -122,9 +124,9 @@ def _compile_partitions(
     schedule: Schedule, toolchain: Toolchain
 ) -> tuple[dict[Group, Program | ProgramImage], list[_Failure]]:
     programs, failures = {}, []
-    for group in schedule.groups:
-        if (compiler := schedule.compiler_of(group)) is None:
-            continue
+    partitions = [(group, compiler) for group in schedule.groups if (compiler := schedule.compiler_of(group))]
+    for number, (group, compiler) in enumerate(partitions, 1):
+        _progress.reached(f"generating code for {len(group):,} nodes, part {number} of {len(partitions)}")
         device = schedule.assignments[group[0]].device
         inputs, outputs = schedule.boundary(group)
         partition = Partition(list(group), inputs, outputs, device, toolchain.options, toolchain.weights[device])

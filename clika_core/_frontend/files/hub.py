@@ -8,7 +8,6 @@ import attrs
 
 from clika_core._errors import ClikaError, Status, invalid
 
-SCHEME = "hf://"
 _FORM = "a Hub address has the form hf://ORG/REPO/PATH.onnx"
 
 

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from clika_core import _progress
 from clika_core._errors import ClikaError
-from clika_core._frontend.files.sources import ModelFile
+from clika_core._frontend.files.sources import HUB_SCHEME, ModelFile
 from clika_core._ir import graph
 from clika_core._ir.plan import KeptPlans, PackedWeight
 from clika_core._runtime.feeds import Interface
@@ -104,13 +105,18 @@ class CacheLookup:
         if (folder := self._folder({location: digest for location, (_, digest) in self._read.items()})) is None:
             return None
 
+        _progress.reached("storing it for the next start")
+
         def write(file: BinaryIO) -> bool:
             layout.write(file)
             sources = [(self._file.path, self._digest), *self._read.values()]
             return all(fingerprints.digest_of_file(path) == digest for path, digest in sources)
 
         with contextlib.suppress(OSError, Damaged, MemoryError, ClikaError):
-            facts = {"key": folder.name, "source": self._file.label}
+            facts = {
+                "key": folder.name,
+                "source": self._file.label if HUB_SCHEME in self._file.label else str(self._file.path.absolute()),
+            }
             layout = storing.whole_graph(facts, model, interface, plans, packed)
             shelf.put(folder / shelf.BASE, layout.size, write)
             if self._read:

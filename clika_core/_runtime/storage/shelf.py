@@ -17,8 +17,9 @@ from clika_core._cache import cache_folder, make_private_folder, open_private
 from clika_core._errors import invalid
 from clika_core._runtime.storage.archive import Archive
 
-SECTION = "models"
+SECTION = "plans"
 BASE = "base"
+KEY = re.compile(r"[0-9a-f]{64}")
 SIZE_VARIABLE = "CLIKA_CACHE_SIZE"
 DEFAULT_MAX_BYTES = 8 << 30
 #: Nothing is stored that would leave the disk with less room than this, or than a tenth of its size if that is less.
@@ -84,7 +85,8 @@ def remove(folder: Path) -> None:
 def usages(section: Path) -> list[Usage]:
     """The entries, the least recently used first."""
     found = []
-    for folder in section.iterdir():
+    # The user may have named a folder that holds models of their own, so only what is named like a key is an entry.
+    for folder in (path for path in section.iterdir() if KEY.fullmatch(path.name)):
         with contextlib.suppress(OSError):  # Another process is evicting it.
             found.append(Usage(folder.stat().st_mtime, sum(_sizes_in(folder)), folder))
     return sorted(found)
