@@ -7,22 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
 from clika_core._compiler import folding, schemas, shape_rules
 from clika_core._compiler.evaluate import evaluate_node
 from clika_core._compiler.half.weights import weights_behind
 from clika_core._compiler.regions.draft import Draft, RegionTarget
 from clika_core._compiler.regions.forms import FORMS, may_be_region
-from clika_core._compiler.regions.slices import MovingSlice
+from clika_core._compiler.regions.inside import Inside
 from clika_core._errors import ClikaError, invalid
 from clika_core._ir import dims
 from clika_core._ir.assumptions import ShapeError, Undecided
-from clika_core._ir.dims import Dim, Shape, Sym
+from clika_core._ir.dims import Dim, Sym
 from clika_core._ir.graph import FUNCTION_BODY, INPUTS, FlatGraph, Path, subgraphs
 from clika_core._ir.nodes import Node, Value
 from clika_core._ir.observation import Observation
-from clika_core._ir.regions import REGION
 from clika_core._limits import MAX_NESTING, MAX_RANK
 from clika_core._types import TensorSpec
 from clika_core.ops import _contents as contents
@@ -95,7 +93,7 @@ class Tracer:
             self._stages: dict[Node | None, list[Probe]] = {None: []}
             self._origins: dict[Value, Path] = {}
             self._expanded: set[int] = set()
-            self._inside: _Inside | None = None
+            self._inside: Inside | None = None
             inputs = self._inputs(graph, specs)
             known = len(self._context.replacements)
             values = self._walk(graph, inputs, None, ())
@@ -186,7 +184,9 @@ class Tracer:
         """Record a region in the node's place. An attempt that fails leaves nothing behind, not even an error."""
         outer = dict(zip(origin.captures, node.captures, strict=True))
         is_outermost = self._inside is None
-        inside = self._inside = self._inside or _Inside(self, path, target)
+        inside = self._inside = self._inside or Inside(
+            path, target, self._context, self._origins, self._fact, self._walk
+        )
         assumed, node_count, value_count = self._context.snapshot(), len(self._nodes), len(self._origins)
         try:
             draft = Draft(inside, self._context, node, outer, target)
@@ -337,52 +337,6 @@ class Tracer:
         self._nodes.append(reader := Node(READ, [value], [], domain="clika", name=value.name))
         self._stages[reader] = [Probe(value, origin, elements=tuple(symbol.text for symbol in symbols))]
         value.content = contents.as_content(symbols, shape)
-
-
-class _Inside:
-    """The tracer's state within the region at `path` and those nested in it: the `BodyTracer` of their drafts."""
-
-    def __init__(self, tracer: Tracer, path: Path, target: RegionTarget) -> None:
-        self._tracer, self._path, self.target = tracer, path, target
-        #: What has been traced of each body that is being walked, the innermost last.
-        self.bodies: list[FlatGraph] = []
-        self.limits: dict[Value, Value] = {}
-        self._stands_for: dict[Value, Value] = {}
-
-    def new_value(self, name: str, dtype: np.dtype | None, shape: Shape | None) -> Value:
-        value = Value(name, dtype, shape)
-        self._tracer._origins[value] = (*self._path, REGION, len(self._tracer._origins))
-        return value
-
-    def stand_in(self, outer: Value) -> Value:
-        x = self.known(outer)
-        inner = self.new_value(outer.name, x.dtype, x.shape)
-        inner.content, self._stands_for[inner] = outer.content, self._stands_for.get(outer, outer)
-        return inner
-
-    def known(self, value: Value | None) -> Fact:
-        if value is None or (fact := self._tracer._fact(value)) is None:
-            raise Undecided
-        return fact
-
-    def walk_body(self, body: FlatGraph, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]]:
-        self.bodies.append(FlatGraph(list(inputs)))
-        values = self._tracer._walk(body, inputs, None, (*self._path, REGION))
-        return self.bodies.pop().nodes, [values.get(output, output) for output in body.outputs]
-
-    def moving_slice(self) -> MovingSlice:
-        """For the body at hand, which must be that of a Loop with a trip count."""
-        body = self.bodies[-1]
-        if not body.inputs or (counter := body.inputs[0]) not in self.limits:
-            raise Undecided
-        return MovingSlice(self._tracer._context, self.known, body.nodes, counter, self.limits[counter])
-
-    def outer_form(self, value: Value) -> Value:
-        """The value as it exists ahead of the region, or `Undecided`."""
-        outer = self._stands_for.get(value, value)
-        if self._tracer._origins[outer][: len(self._path) + 1] == (*self._path, REGION):
-            raise Undecided
-        return outer
 
 
 def certain_part(spec: TensorSpec) -> TensorSpec:

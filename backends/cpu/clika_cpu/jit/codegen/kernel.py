@@ -145,7 +145,8 @@ class Kernel(Function):
     def report(self, outcome: int, *details: Value) -> None:
         """For a step without tasks, which no other thread can be in."""
         status = self.pointer(self._arguments[0])
-        for position, word in enumerate((outcome, *details)):
+        status[0] = outcome
+        for position, word in enumerate(details, 1):
             status[position] = word
 
     def report_bad_index(self, index: Value, size: Value) -> None:
