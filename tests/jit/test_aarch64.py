@@ -12,13 +12,13 @@ RETURN = bytes.fromhex("c0035fd6")
 
 
 def cases(stride):
-    """Only byte products differ with i8mm."""
+    """Only products of bytes differ with dotprod and i8mm."""
     return [
         pytest.param(case, name, id=f"{family}{number}-{case}-{name}")
         for name in ARM_TARGETS
         for family, members in FAMILIES.items()
         for number, case in list(enumerate(members))[::stride]
-        if name == "neon" or family == "bytes"
+        if name == "neon" or family in ("bytes", "low_bits")
     ]
 
 

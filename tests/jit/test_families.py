@@ -15,7 +15,7 @@ def _variants():
         for (number, case), name in itertools.product(enumerate(cases), TARGETS):
             for dynamic in (False, True) if case.is_dynamic else (False,):
                 is_first = dynamic == (case.is_dynamic and (name == "host") == (number % 3 > 0))
-                is_default = is_first and (name in ("host", "avx2") or family == "bytes")
+                is_default = is_first and (name in ("host", "avx2") or family in ("bytes", "low_bits"))
                 threads = THREADS if name == "host" or not is_default else THREADS[1:2]
                 label = f"{family}{number}-{case}-{name}-{'dynamic' if dynamic else 'static'}"
                 yield pytest.param(case, name, dynamic, threads, id=label, marks=() if is_default else pytest.mark.slow)

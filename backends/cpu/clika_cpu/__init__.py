@@ -14,6 +14,7 @@ CLIKA_HOOK_VERSION = 1
 #: The functions that pack weights, by their modules.
 _PACKERS = {
     "jit.packing": ("panels", "lifted_panels", "byte_panels", "winograd", "gates", "dense"),
+    "jit.low_bit.packing": ("word_panels", "scale_panels", "field_panels"),
     "jit.filter_survey": ("channel_gains",),
 }
 

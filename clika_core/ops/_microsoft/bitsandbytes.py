@@ -25,7 +25,7 @@ def infer_matmul_bnb4(
     if quant_type not in (0, 1) or not transB:
         raise Undecided
     ((dtype, shape),) = infer_matmul_nbits(c, x, packed, scales, K=K, N=N, block_size=block_size).outputs
-    return result(dtype, shape, block=block_size, quant_type=quant_type)
+    return result(dtype, shape, quant_type=quant_type)
 
 
 OPERATORS = [Operator("MatMulBnb4", DOMAIN, shape=infer_matmul_bnb4)]

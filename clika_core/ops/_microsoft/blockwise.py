@@ -39,7 +39,7 @@ def infer_matmul_nbits(
         raise Undecided
     c.require_equal(x.shape[-1], K, "the input's last size and K")
     c.require_shape(bias, [N])
-    return result(x.dtype, (*x.shape[:-1], N), bits=bits, block=block_size)
+    return result(x.dtype, (*x.shape[:-1], N), bits=bits, accuracy_level=accuracy_level)
 
 
 def infer_gather_block_quantized(

@@ -2,7 +2,7 @@
 
 import numpy as np
 from onnx import helper
-from support.jit.cases import BF16, SIZES, Case, anything, byte_weights, fed, integers, normal, uniform, weights
+from support.jit.cases import BF16, SIZES, Case, Input, anything, byte_weights, fed, integers, normal, uniform, weights
 
 FLOATS = (np.float32, np.float64, np.float16, BF16)
 INTEGERS = (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64)
@@ -14,16 +14,29 @@ def each(operators, arguments="a", attributes=""):
     return " ".join(f"y{i} = {op}{attributes}({arguments})" for i, op in enumerate(operators.split()))
 
 
-def few_bits(bits, block, depth, columns, *, zeros=False):
+def exact_in_int8(*dims):
+    """Each run of 32 is whole numbers times its own power of two, and each half of it reaches 127."""
+
+    def make(generator, shape, **_):
+        runs = generator.integers(-127, 128, (*shape[:-1], -(-shape[-1] // 32), 32))
+        runs[..., 3::16] = generator.choice([-127, 127], runs[..., 3::16].shape)
+        scaled = runs * 2.0 ** generator.integers(-8, -4, (*runs.shape[:-1], 1))
+        return scaled.reshape(*shape[:-1], 32 * runs.shape[-2])[..., : shape[-1]]
+
+    return Input(dims, np.dtype(np.float32), make)
+
+
+def few_bits(bits, block, depth, columns, *, zeros=False, int8=False, scale_type=np.float32):
     blocks = depth // block
     operands = {
         "w": byte_weights(columns, blocks, block * bits // 8, dtype=np.uint8),
-        "s": weights(columns * blocks),
+        "s": weights(columns * blocks, dtype=scale_type).astype(np.float32),
         **({"z": byte_weights(columns, -(-blocks * bits // 8), dtype=np.uint8)} if zeros else {}),
     }
-    call = f"com.microsoft.MatMulNBits<K={depth}, N={columns}, bits={bits}, block_size={block}>"
-    text = f"p = {call}(x, {', '.join(operands)}) y = Neg(p)"
-    return Case(text, kernel=f"matmul.{bits}bit", tolerance=3, x=normal("N", depth), **operands)
+    settings = f"K={depth}, N={columns}, bits={bits}, block_size={block}, accuracy_level={4 * int8}"
+    text = f"p = com.microsoft.MatMulNBits<{settings}>(x, {', '.join(operands)}) y = Neg(p)"
+    x = (exact_in_int8 if int8 else normal)("N", depth)
+    return Case(text, kernel=f"matmul.{bits}bit" + ".int8" * int8, tolerance=3, x=x, **operands)
 
 
 def coded_bits(quant_type, depth, columns):
@@ -296,7 +309,26 @@ def _bytes():
     yield Case(text, a=normal("N", 33), b=byte_weights(33, 20), s=0.02, z=np.int8(-5), tolerance=4)
 
 
+def _low_bits():
+    yield few_bits(4, 32, 1120, 70, int8=True, scale_type=BF16)
+    yield few_bits(4, 16, 48, 129, zeros=True, int8=True)
+    yield few_bits(4, 128, 256, 300, zeros=True, int8=True, scale_type=np.float16)
+    yield few_bits(8, 64, 192, 37, int8=True)
+    yield few_bits(8, 16, 80, 64, zeros=True, int8=True)
+    yield few_bits(2, 32, 96, 5, int8=True)
+
+
 FAMILIES = {
     family.__name__.lstrip("_"): list(family())
-    for family in (_elementwise, _reductions, _movement, _products, _convolutions, _pooling, _attention, _bytes)
+    for family in (
+        _elementwise,
+        _reductions,
+        _movement,
+        _products,
+        _convolutions,
+        _pooling,
+        _attention,
+        _bytes,
+        _low_bits,
+    )
 }

@@ -6,12 +6,13 @@ import attrs
 
 from clika_core.loops import Signature, walk
 from clika_cpu.jit.image.entries import Entry
-from clika_cpu.jit.steps.block_quantized import BlockQuantizedStep
+from clika_cpu.jit.low_bit.byte_product import ByteProductStep
+from clika_cpu.jit.low_bit.float_product import FloatProductStep
 from clika_cpu.jit.steps.gemm import GemmStep
 
 MAX_SIBLINGS = 4
 
-Product = GemmStep | BlockQuantizedStep
+Product = GemmStep | FloatProductStep | ByteProductStep
 
 
 def merged(earlier: Entry, later: Entry) -> Entry | None:

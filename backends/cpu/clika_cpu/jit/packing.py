@@ -37,7 +37,8 @@ def panels(
 
     Without a `dtype`, in the smallest one that holds every weight exactly.
     """
-    dtype = _narrowest(weights) if dtype is None else dtype
+    if dtype is None:
+        dtype = narrowest(weights) if weights.nbytes >= NARROWED_BYTES else weights.dtype
     depth, columns, width = weights.shape[-2], weights.shape[-1] // groups, vectors * lanes
     taps, count, steps = weights.shape[:-2], -(-columns // width), -(-depth // depth_group)
     packed = weight_zeros((groups, count, *taps, steps, width, depth_group), dtype)
@@ -111,8 +112,9 @@ def _in_parallel(fill: Callable[[int], None], count: int, threads: int) -> None:
         fill_run(run)
 
 
-def _narrowest(weights: Array) -> np.dtype:
-    if weights.dtype != F32 or weights.nbytes < NARROWED_BYTES:
+def narrowest(weights: Array) -> np.dtype:
+    """The smallest type that holds every one of these floats exactly."""
+    if weights.dtype != F32:
         return weights.dtype
     flat = weights.ravel("K")
     # Both types have zeros in these bits, so a glance is enough for most weights.

@@ -35,11 +35,11 @@ from clika_core.loops import (
 from clika_cpu.jit.codegen.kernel import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
 from clika_cpu.jit.image.entries import Entry
+from clika_cpu.jit.low_bit.lowering import LowBitMatMul
 from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.regions import branch_entries, repeat_entries
 from clika_cpu.jit.steps.attention import AttentionStep
-from clika_cpu.jit.steps.block_quantized import BlockQuantizedMatMul
 from clika_cpu.jit.steps.forest import forest_step
 from clika_cpu.jit.steps.gemm import GemmStep, choose_vectors, prefers_dots
 from clika_cpu.jit.steps.loops import loop_step
@@ -95,13 +95,14 @@ class Selector:
             Recurrence: lambda kernel: kernel.step(self._weights, self._operands, self._target),
             Trees: lambda kernel: forest_step(kernel.forest, kernel.x, kernel.stores[0].target),
             RunningTotal: lambda kernel: kernel.step(),
-            BlockQuantizedMatMul: lambda kernel: kernel.step(self._weights, self._target, self._threads),
+            LowBitMatMul: lambda kernel: kernel.step(self._weights, self._operands, self._target),
         }
         step = choices[type(kernel)](kernel)
         entry = Entry([step], kernel.nodes, kernel.flops, _bytes_moved(kernel, step))
         self.entries += [
             Entry([loop_step(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
         ]
+        self.entries += [Entry([rounding], kernel.nodes) for rounding in self._operands.take_roundings()]
         if len(self.entries) > self._first_mergeable and (both := merged(self.entries[-1], entry)):
             self.entries[-1] = both
         else:

@@ -80,6 +80,11 @@ class Function:
         values = self.matched(*operands)
         return self.call(f"llvm.{name}.{mangled(values[0].dtype, values[0].lanes)}", values[0], *values, pure=True)
 
+    def pinned(self, x: Value) -> Value:
+        """The same vector, computed by this point. LLVM would regroup sums of integers, and run out of registers."""
+        register = "v" if self.target.is_x86 else "w"
+        return self.emit(x.dtype, x.lanes, f'call {x.type} asm sideeffect "", "={register},0"({x})')
+
     def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> Value:
         return Value(self, dtype, lanes, literal(number, dtype, lanes))
 

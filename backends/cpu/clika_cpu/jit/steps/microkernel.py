@@ -83,9 +83,11 @@ class Arithmetic:
             name = f"llvm.x86.avx512.vpdpbusd.{bits}" if f.target.is_x86 else "llvm.aarch64.neon.usdot.v4i32.v16i8"
             return f.call(name, total, total, row.bits_as(U8), column.bits_as(I8))
         if f.target.byte_pairs_saturate:
-            return total + _unsaturated_dot(row, column)
+            # This is exact for weights that `packing.byte_panels` has laid out.
+            return total + widened_pairs(pair_products(row, column))
         unsigned, signed = row.bits_as(U16), column.bits_as(I16)
-        return total + _pair_sums(unsigned & 0xFF, (signed << 8) >> 8) + _pair_sums(unsigned >> 8, signed >> 8)
+        even, odd = (unsigned & 0xFF).bits_as(I16) * ((signed << 8) >> 8), (unsigned >> 8).bits_as(I16) * (signed >> 8)
+        return total + pair_sums(even) + pair_sums(odd)
 
 
 FLOATS = Arithmetic(F32, F32)
@@ -105,19 +107,24 @@ def streamed(arithmetic: Arithmetic, panel: Pointer, vectors: int) -> Columns:
     return lambda step: arithmetic.columns(panel + step * (vectors * lanes * arithmetic.group), vectors, lanes)
 
 
-def _unsaturated_dot(row: Value, column: Value) -> Value:
-    """Exact for weights that `packing.byte_panels` has laid out."""
-    f, ones = row.f, row.f.constant(1, I16, 2 * row.lanes)
-    names = (
-        ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if row.lanes == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    )
-    pairs = f.call(f"llvm.x86.{names[0]}", ones, row.bits_as(U8), column.bits_as(I8), pure=True)
-    return f.call(f"llvm.x86.{names[1]}", row, pairs, ones, pure=True)
+def pair_products(unsigned: Value, signed: Value) -> Value:
+    """On x86, the 16-bit sums of neighbouring products of bytes. They saturate."""
+    f, left, right = unsigned.f, unsigned.bits_as(U8), signed.bits_as(I8)
+    name = "avx512.pmaddubs.w.512" if f.target.is_avx512 else "avx2.pmadd.ub.sw"
+    return f.call(f"llvm.x86.{name}", f.constant(0, I16, left.lanes // 2), left, right, pure=True)
 
 
-def _pair_sums(a: Value, b: Value) -> Value:
-    products = (a.bits_as(I16) * b).cast(I32)
-    return products.pick(range(0, a.lanes, 2)) + products.pick(range(1, a.lanes, 2))
+def widened_pairs(x: Value) -> Value:
+    """`pair_sums`, in one instruction of x86."""
+    f = x.f
+    name = "avx512.pmaddw.d.512" if f.target.is_avx512 else "avx2.pmadd.wd"
+    return f.call(f"llvm.x86.{name}", f.constant(0, I32, x.lanes // 2), x, f.constant(1, I16, x.lanes), pure=True)
+
+
+def pair_sums(x: Value) -> Value:
+    """The int32 sums of neighbouring lanes."""
+    wide = x.cast(I32)
+    return wide.pick(range(0, x.lanes, 2)) + wide.pick(range(1, x.lanes, 2))
 
 
 class Tile:
@@ -160,11 +167,12 @@ class Tile:
             value = self._arithmetic.row_value(row, self.lanes)
             line[vector].set(self._arithmetic.multiply_add(value, column, line[vector].get()))
 
-    def add_scaled(self, other: Tile, factors: Sequence[Value]) -> None:
-        """Add another tile, with a factor for each column."""
-        for ours, theirs in zip(self._sums, other._sums, strict=True):
-            for total, term, factor in zip(ours, theirs, factors, strict=True):
-                total.set(self._f.fma(term.get(), factor, total.get()))
+    def add_scaled_to(self, memory: Pointer, pitch: Index, factors: Sequence[Value]) -> None:
+        """Add the sums to those in memory, with a factor for each column."""
+        for i, line in enumerate(self._sums):
+            for j, (variable, factor) in enumerate(zip(line, factors, strict=True)):
+                place = memory + i * pitch + j * self.lanes
+                place.store(self._f.fma(variable.get(), factor, place.load(self.lanes)))
 
     def load(self, memory: Pointer, pitch: Index, factors: Sequence[Value] | None = None) -> None:
         for i, line in enumerate(self._sums):

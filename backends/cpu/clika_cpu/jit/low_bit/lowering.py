@@ -1,0 +1,72 @@
+"""MatMulNBits and MatMulBnb4 as kernels of the loop IR, and the steps that compute those."""
+
+from __future__ import annotations
+
+import attrs
+
+from clika_core.backend import KernelSet, Node, Weights
+from clika_core.loops import Builder, Dim, LoopKernel, Tensor, View, dims
+from clika_cpu.jit.codegen.kernel import Step
+from clika_cpu.jit.codegen.values import F32, U8
+from clika_cpu.jit.low_bit.byte_product import ByteProductStep, record_format
+from clika_cpu.jit.low_bit.float_product import FloatProductStep
+from clika_cpu.jit.low_bit.weights import BlockMatrix, CodeBook
+from clika_cpu.jit.operands import Operands
+from clika_cpu.jit.target import Target
+from clika_cpu.kernels.microsoft.bitsandbytes import CODE_BOOKS
+
+#: The `accuracy_level` with which a file allows its activations to be rounded to int8.
+INT8_LEVEL = 4
+
+lowering = KernelSet(domain="com.microsoft", family="kernel")
+
+
+def _not_plain_constants(node: Node) -> str | None:
+    weights, scales, zeros, groups = map(node.input, range(1, 5))
+    if groups is not None or (zeros is not None and zeros.dtype != U8):
+        return "no generated kernel for g_idx or float zero points"
+    is_constant = all(part is None or part.constant is not None for part in (weights, scales, zeros))
+    return None if is_constant else "its weights are not constants"
+
+
+@lowering("MatMulNBits", declines=_not_plain_constants)
+def matmul_nbits(
+    b: Builder, x: Tensor, *others: Tensor | None, bits: int, accuracy_level: int = 0, code_book: CodeBook = ()
+) -> Tensor:
+    codes, scales, zeros = (None if part is None else part.constant for part in map(b.node.input, range(1, 4)))
+    assert codes is not None and scales is not None
+    columns, rows = dims.static(b.shape[-1]), dims.product(x.shape[:-1])
+    matrix = BlockMatrix.of(columns, codes, scales, zeros, bits, code_book)
+    a = b.operand(x.reshape((rows, x.shape[-1])), plain=[1], contiguous=1)
+    y = b.accumulate(LowBitMatMul, (rows, columns), F32, a=a, matrix=matrix, in_int8=accuracy_level == INT8_LEVEL)
+    y = y.reshape(b.shape)
+    return y + others[4] if others[4:] and others[4] is not None else y
+
+
+@lowering("MatMulBnb4", declines=_not_plain_constants)
+def matmul_bnb4(b: Builder, x: Tensor, *others: Tensor, quant_type: int) -> Tensor:
+    return matmul_nbits(b, x, *others, bits=4, code_book=tuple(CODE_BOOKS[quant_type].tolist()))
+
+
+@attrs.define(eq=False, kw_only=True)
+class LowBitMatMul(LoopKernel):
+    """`a` is [rows, depth], and the shape is [rows, columns]."""
+
+    a: View
+    matrix: BlockMatrix
+    #: Whether `a` may be rounded to int8.
+    in_int8: bool
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * dims.product(self.shape) * self.a.shape[1]
+
+    def operands(self) -> list[View]:
+        return [self.a, *self.matrix.views()]
+
+    def step(self, weights: Weights, operands: Operands, target: Target) -> Step:
+        panels = self.matrix.packed(weights, target)
+        if not self.in_int8:
+            return FloatProductStep(self.shape, self.stores, self.a, panels, target.product_type)
+        records = operands.in_int8(self.a, record_format(panels, target))
+        return ByteProductStep(self.shape, self.stores, self.a, records, panels)
