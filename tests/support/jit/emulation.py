@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import attrs
 import numpy as np
 from support.jit.guards import HOST, call_at, compiling_for
 
@@ -35,7 +34,7 @@ def load_on_host(image, context):
     linker = Linker()
     contents = {**image.contents, "scheduler": linker.contents(linker.add(code))}
     contents["code"] = {**contents["code"], "imports": {}}
-    return loader.load(attrs.evolve(image, contents=contents), context)
+    return loader.load(image._replace(contents=contents), context)
 
 
 class GuestMemory:
