@@ -138,7 +138,7 @@ def _compiled(
 
     def opened() -> ModelGraph:
         # Placed before the slow steps, so that a wrong device is reported at once.
-        return ModelGraph(prepare(read_model(source), options.outputs, may_change=True), options).to(where)
+        return ModelGraph(prepare(read_model(source), options, may_change=True), options).to(where)
 
     graph = opened()
     if not optimize:

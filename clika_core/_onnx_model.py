@@ -154,7 +154,7 @@ class OnnxModel:
         options = CompileOptions() if options is None else options
         if not isinstance(options, CompileOptions):
             raise invalid(f"compile takes a CompileOptions, not {type(options).__name__}")
-        return ModelGraph(prepare(self._model, options.outputs), options)
+        return ModelGraph(prepare(self._model, options), options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, atomically. The weights of one that is too large for a single file go to `PATH.data`."""

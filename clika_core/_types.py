@@ -83,6 +83,7 @@ class CompileOptions:
     jit: bool = True
     outputs: tuple[str, ...] | None = attrs.field(default=None, converter=_names)
     memory_limit: int | None = attrs.field(default=None, validator=_positive)
+    last_position: tuple[str, ...] | None = attrs.field(default=None, converter=_names)
 
 
 @attrs.frozen(kw_only=True)

@@ -33,10 +33,11 @@ MODULES = {
         OrtMemoryInfo OrtValue RunOptions SessionOptions capi disable_telemetry_events get_available_providers
         get_device install preload_dlls set_default_logger_severity set_default_logger_verbosity transformers""",
     "clika_core.ray": "infer",
+    "clika_core.text": "LanguageModel Reply Token",
     "clika_transforms.quantize": "calibrate int8_transform quantize",
 }
 MEMBERS = {
-    "CompileOptions": "cpu_fallback jit memory_limit outputs precision sample_inputs threads",
+    "CompileOptions": "cpu_fallback jit last_position memory_limit outputs precision sample_inputs threads",
     "Device": """activate adopt auto_priority copy download fingerprint
         is_host overlaps owns_stream shares_memory span stream
         synchronize synchronize_all upload""",
