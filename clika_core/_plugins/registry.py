@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib.metadata
+import importlib
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import pluggy
 
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._plugins import hooks
+from clika_core._plugins import discovery, hooks
 from clika_core._plugins.hooks import HOOK_VERSION, Transform
 from clika_core._plugins.kernels import Kernel, WeightPacker
 from clika_core._plugins.operators import Operator
 from clika_core._plugins.partitions import PartitionCompiler
 from clika_core._plugins.placement import Backend, Device, Stream
+from clika_core._printable import printable
 
 _BUILT_IN = ("cpu", "cuda", "opencl")
 _OFFERS: dict[str, type] = {
@@ -57,12 +59,14 @@ class Registry:
         return bool(self._registered_operators) or self._manager.get_plugins() != self._installed
 
     def load_entry_points(self) -> None:
-        for entry in sorted(importlib.metadata.entry_points(group="clika"), key=lambda entry: entry.name):
-            self.entry_points[entry.name] = entry.value
+        self.entry_points = discovery.entry_points()
+        for name, reference in self.entry_points.items():
             try:
-                self.register(entry.load(), entry.name)
+                module, _, attribute = reference.partition(":")
+                plugin = importlib.import_module(module)
+                self.register(attrgetter(attribute)(plugin) if attribute else plugin, name)
             except Exception as error:
-                self._report(entry.name, error)
+                self._report(name, error)
         self._installed = self._manager.get_plugins()
 
     def register(self, plugin: object, name: str | None = None) -> None:
@@ -237,7 +241,7 @@ class Registry:
 
     def _report(self, name: str, error: Exception) -> None:
         self.failures[name] = f"{type(error).__name__}: {error}"
-        warnings.warn(f"clika plugin {name!r} failed: {self.failures[name]}", RuntimeWarning, stacklevel=2)
+        warnings.warn(printable(f"clika plugin {name!r} failed: {self.failures[name]}"), RuntimeWarning, stacklevel=2)
 
 
 def _name_of(implementation: pluggy.HookImpl) -> str:

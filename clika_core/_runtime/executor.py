@@ -4,42 +4,46 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from clika_core._errors import invalid
 from clika_core._runtime import layouts
 from clika_core._runtime.records import StepProfile
 from clika_core._types import ExecutionOptions, Layout, TensorSpec
 
-if TYPE_CHECKING:
-    from clika_core._runtime.model_graph import ModelGraph
-
 
 class Executor:
     """A view of a finalized ModelGraph by position, with the records of this thread's last run."""
 
-    def __init__(self, graph: ModelGraph) -> None:
+    def __init__(self, graph: Any) -> None:
+        #: The ModelGraph, whose module imports this one.
         self.graph = graph
 
     @property
     def input_size(self) -> int:
+        """How many inputs must be fed."""
         return len(self.graph.input_names)
 
     @property
     def output_size(self) -> int:
+        """How many results a run gives."""
         return len(self.graph.output_names)
 
     def input_info(self, index: int) -> TensorSpec:
+        """What the model declares for an input. An index out of range is INVALID_ARGUMENT, here and below."""
         return _at(self.graph.inputs(), index, "input")
 
     def output_info(self, index: int) -> TensorSpec:
+        """What the model declares for an output."""
         return _at(self.graph.outputs(), index, "output")
 
     def input_layout(self, index: int) -> Layout:
+        """How an input holds an image, judged from the nearest convolution or pooling."""
         name = self.input_info(index).name
         return layouts.of_input(next(value for value in self.graph.model.graph.inputs if value.name == name))
 
     def output_layout(self, index: int) -> Layout:
+        """How an output holds an image, judged from the nearest convolution or pooling."""
         return layouts.of_output(_at(self.graph.model.graph.outputs, index, "output"))
 
     def execute(self, inputs: Any, outputs: Any, options: ExecutionOptions | None = None) -> list[Any]:
@@ -62,14 +66,17 @@ class Executor:
 
     @property
     def profile(self) -> list[StepProfile] | None:
+        """The steps of this thread's last run with `profile=True`; None before one."""
         return self._record("profile")
 
     @property
     def trace(self) -> dict[str, Any] | None:
+        """The trace events of this thread's last run with `trace`; None before one."""
         return self._record("trace")
 
     @property
     def minmax(self) -> dict[str, tuple[float, float]] | None:
+        """By name, the range of each float value in this thread's last run with `dump_minmax`; None before one."""
         return self._record("minmax")
 
     def _record(self, name: str) -> Any:

@@ -10,7 +10,6 @@ import numpy as np
 from clika_core._errors import invalid
 from clika_core._ir.sequences import SharedSequence, unshared
 from clika_core._plugins.placement import Device
-from clika_core._runtime import dlpack
 from clika_core._types import Array, TensorSpec
 
 _ON_HOST = (np.ndarray, dict, type(None))
@@ -79,6 +78,8 @@ def as_tensor(given: Any, what: str, device: Device) -> Any | None:
         return adopted
     try:
         if hasattr(given, "__dlpack__"):
+            from clika_core._runtime import dlpack  # Its types take as long to import as a small model to load.
+
             return dlpack.to_array(given)
         if hasattr(given, "queue") and hasattr(given, "get"):  # A PyOpenCL array has no DLPack.
             return given.get()

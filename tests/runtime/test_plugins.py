@@ -1,6 +1,8 @@
 """Finding plugins, surviving broken ones, and what their kernels, packers, compilers and transforms get to do."""
 
 import importlib.metadata
+import subprocess
+import sys
 import traceback
 import types
 
@@ -61,6 +63,23 @@ def test_an_installed_plugin_that_cannot_load_is_reported_and_the_rest_work(tmp_
     assert cause in registry.survey()[1]["bad"]
     with refused("UNAVAILABLE", cause):
         registry.resolve("bad:0")
+
+
+def test_the_remembered_list_of_plugins_follows_what_is_installed(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLIKA_CACHE_DIR", str(tmp_path / "cache"))
+    script = """import sys
+from clika_core._plugins.discovery import entry_points
+print(entry_points().get("mine"), "importlib.metadata" in sys.modules)"""
+
+    def listed():
+        return subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
+
+    assert [listed(), listed()] == [["None", "True"], ["None", "False"]]
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    for module in ("first", "other"):
+        (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(f"[clika]\nmine = {module}:plugin\n")
+        assert listed()[0] == listed()[0] == f"{module}:plugin"
 
 
 def test_registering_a_plugin_for_another_hook_version_is_refused():

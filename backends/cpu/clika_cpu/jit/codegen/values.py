@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-if TYPE_CHECKING:
-    from clika_cpu.jit.codegen.function import Function
+from clika_cpu.jit.target import Target
 
 BOOL, F16, F32, F64 = map(np.dtype, (bool, np.float16, np.float32, np.float64))
 I8, I16, I32, I64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
@@ -21,6 +20,28 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
 _NEUTRAL = {"add": 0, "sub": 0, "shl": 0, "ashr": 0, "mul": 1, "sdiv": 1, "udiv": 1}
+
+
+class Emitter(Protocol):
+    """What a value needs of the `Function` that it belongs to."""
+
+    target: Target
+
+    def line(self, text: str) -> None: ...
+
+    def emit(self, dtype: np.dtype, lanes: int, instruction: str) -> Value: ...
+
+    def compute(self, dtype: np.dtype, lanes: int, instruction: str) -> Value: ...
+
+    def call(self, name: str, like: Value | None, *args: object, pure: bool = False) -> Any: ...
+
+    def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> Value: ...
+
+    def value(self, number: Number, dtype: np.dtype = I64) -> Value: ...
+
+    def matched(self, *operands: Number) -> list[Value]: ...
+
+    def select(self, condition: Value | bool, a: Number, b: Number) -> Value: ...
 
 
 @functools.cache
@@ -68,7 +89,7 @@ class Value:
 
     __slots__ = ("dtype", "f", "lanes", "name")
 
-    def __init__(self, f: Function, dtype: np.dtype, lanes: int, name: str) -> None:
+    def __init__(self, f: Emitter, dtype: np.dtype, lanes: int, name: str) -> None:
         self.f, self.dtype, self.lanes, self.name = f, dtype, lanes, name
 
     def __str__(self) -> str:
@@ -172,7 +193,7 @@ class Pointer:
 
     __slots__ = ("dtype", "f", "lanes", "name")
 
-    def __init__(self, f: Function, dtype: np.dtype, name: str, lanes: int = 1) -> None:
+    def __init__(self, f: Emitter, dtype: np.dtype, name: str, lanes: int = 1) -> None:
         self.f, self.dtype, self.name, self.lanes = f, dtype, name, lanes
 
     def __str__(self) -> str:
