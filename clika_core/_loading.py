@@ -104,7 +104,7 @@ def _lookup(file: ModelFile, where: Placement | str, options: CompileOptions, op
     device: Device = installed().resolve(where)[0]
     if not device.is_host or (processor := device.fingerprint()) is None or shelf.folder_for("") is None:
         return None
-    samples = {} if options.sample_inputs is None else options.sample_inputs
+    samples: Any = {} if options.sample_inputs is None else options.sample_inputs
     if not isinstance(samples, Mapping | list | tuple):
         return None
     samples = samples if isinstance(samples, Mapping) else dict(enumerate(samples))

@@ -205,11 +205,11 @@ def _form_of(value: Value) -> TensorForm:
 def _promised_forms(node: Node, *, is_trusted: bool) -> tuple[TensorForm | None, ...]:
     """Only a shape rule is certain of a shape. Without one, ONNX's schema still knows the type."""
     if is_trusted:
-        return tuple(value and TensorForm(None, None) for value in node.outputs)
+        return tuple(None if value is None else TensorForm(None, None) for value in node.outputs)
     if node.resolved is not None:
-        return tuple(value and _form_of(value) for value in node.outputs)
+        return tuple(None if value is None else _form_of(value) for value in node.outputs)
     claims = zip(node.outputs, schemas.claims(node), strict=True)
-    return tuple(value and TensorForm(dtype, None) for value, (dtype, _) in claims)
+    return tuple(None if value is None else TensorForm(dtype, None) for value, (dtype, _) in claims)
 
 
 def _freeing_early(steps: Sequence[PlanStep], outputs: Iterable[int]) -> tuple[PlanStep, ...]:

@@ -27,8 +27,8 @@ def conditions_by_stage(trace: Trace, order: Sequence[Node], byte_limit: int) ->
         return max(stages, key=position.__getitem__, default=None)
 
     drafts = {binder: _Draft() for binder in binders}
-    for dim, relation in trace.context.guards:
-        drafts[last_binder(dim)].guards.append(f"{dim}{relation}0")
+    for guarded, relation in trace.context.guards:
+        drafts[last_binder(guarded)].guards.append(f"{guarded}{relation}0")
     results = _one_of_each_form(order)
     for value in results:
         assert value.shape is not None and value.dtype is not None

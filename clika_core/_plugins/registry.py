@@ -223,7 +223,7 @@ class Registry:
             # One implementation at a time, so that a plugin which raises costs only its own share.
             for implementation in reversed(self._implementations[hook]):
                 try:
-                    offered = implementation.function(*map(arguments.get, implementation.argnames))
+                    offered: Any = implementation.function(*map(arguments.get, implementation.argnames))
                     found += (items := _checked(hook, list(offered or ())))
                     self._owners.update(dict.fromkeys(map(id, items), _name_of(implementation)))
                 except Exception as error:

@@ -48,8 +48,8 @@ class BoundOutputs:
     def fill(self, results: list[Any], place: Callable[[Any], Any]) -> list[Any]:
         """Copy the results that are not in their buffers yet. `place` moves an unbound one to where it is wanted."""
         pairs = list(zip(self.buffers, results, strict=True))
-        left = [(name, *pair) for name, pair in zip(self._names, pairs, strict=True) if pair[0] is not None]
-        left = [(name, buffer, result) for name, buffer, result in left if buffer is not result]
+        named = zip(self._names, self.buffers, results, strict=True)
+        left = [(name, buffer, result) for name, buffer, result in named if buffer is not None and buffer is not result]
         for name, buffer, result in left:
             if not hasattr(result, "shape") or (buffer.dtype, *buffer.shape) != (result.dtype, *result.shape):
                 wanted = f"{result.dtype}{list(result.shape)}" if hasattr(result, "shape") else "no tensor"

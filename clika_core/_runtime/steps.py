@@ -121,14 +121,14 @@ class Forms:
         """Each position, with its type and its shape at these sizes."""
         numbers = iter(self._sizes(sizes))
         return [
-            (position, dtype, shape and tuple(itertools.islice(numbers, len(shape))))
+            (position, dtype, None if shape is None else tuple(itertools.islice(numbers, len(shape))))
             for position, (dtype, shape) in self._forms.items()
         ]
 
     def mismatch(self, values: Sequence[Any], sizes: Mapping[str, int]) -> str | None:
         """What is wrong with the first value that has another form."""
         for position, dtype, shape in self.expected(sizes):
-            value = values[position] if position < len(values) else None
+            value: Any = values[position] if position < len(values) else None
             is_tensor = hasattr(value, "dtype") and hasattr(value, "shape")
             if not is_tensor or value.dtype != dtype or shape not in (None, tuple(value.shape)):
                 found = f"{value.dtype}{list(value.shape)}" if is_tensor else f"a {type(value).__name__}"

@@ -78,11 +78,13 @@ class MappedFile(mmap.mmap):
             self.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def _was_rewritten(self) -> bool:
+        if self.path is None:
+            return False
         try:
-            now = self.path and self.path.stat()
+            now = self.path.stat()
         except OSError:
             return False  # The mapping keeps a deleted file's contents.
-        if now is None or not os.path.samestat(now, self.opened):
+        if not os.path.samestat(now, self.opened):
             return False
         return (now.st_size, now.st_mtime_ns) != (self.opened.st_size, self.opened.st_mtime_ns)
 

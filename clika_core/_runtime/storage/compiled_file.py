@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -33,16 +34,15 @@ def open_checked(path: Path) -> Archive:
 def _shared_copy(file: BinaryIO, status: os.stat_result) -> Archive | None:
     """A copy in the cache is made once, and all processes map the same pages."""
     identity = fingerprints.identity(status)
-    if (folder := identity and shelf.folder_for(hashlib.sha256(identity.encode()).hexdigest())) is None or not folder:
+    if identity is None or (folder := shelf.folder_for(hashlib.sha256(identity.encode()).hexdigest())) is None:
         return None
 
-    def write(copy: BinaryIO) -> bool:
-        _copy(file, copy)
+    def is_current() -> bool:
         return fingerprints.identity(os.fstat(file.fileno())) == identity
 
     with contextlib.suppress(OSError, Damaged):
         if not (folder / shelf.BASE).exists():
-            shelf.put(folder / shelf.BASE, status.st_size, write)
+            shelf.put(folder / shelf.BASE, status.st_size, functools.partial(_copy, file), is_current)
         shelf.mark_used(folder)
         return _checked(shelf.read(folder / shelf.BASE))
     shelf.remove(folder)

@@ -8,7 +8,7 @@ import json
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from clika_core import _progress
 from clika_core._errors import ClikaError
@@ -57,7 +57,7 @@ class CacheEntry:
             if (self.folder / shelf.BASE).exists() and len(self._additions()) < MAX_ADDITIONS:
                 layout = storing.more_plans(self._stored, plans, packed)
                 path = self.folder / f"{_ADDITION}{time.time_ns():020}-{layout.id}"
-                shelf.put(path, layout.size, lambda file: layout.write(file) is None)
+                shelf.put(path, layout.size, layout.write)
                 if path.exists():
                     self._stored = self._stored + layout.regions()
 
@@ -107,8 +107,7 @@ class CacheLookup:
 
         _progress.reached("storing it for the next start")
 
-        def write(file: BinaryIO) -> bool:
-            layout.write(file)
+        def is_current() -> bool:
             sources = [(self._file.path, self._digest), *self._read.values()]
             return all(fingerprints.digest_of_file(path) == digest for path, digest in sources)
 
@@ -118,7 +117,7 @@ class CacheLookup:
                 "source": self._file.label if HUB_SCHEME in self._file.label else str(self._file.path.absolute()),
             }
             layout = storing.whole_graph(facts, model, interface, plans, packed)
-            shelf.put(folder / shelf.BASE, layout.size, write)
+            shelf.put(folder / shelf.BASE, layout.size, layout.write, is_current)
             if self._read:
                 fingerprints.records.put(self._externals_key, json.dumps([*self._read]).encode())
         return _open(folder)

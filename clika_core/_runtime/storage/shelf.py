@@ -59,8 +59,10 @@ def mark_used(folder: Path) -> None:
         os.utime(folder)
 
 
-def put(path: Path, size: int, write: Callable[[BinaryIO], bool]) -> None:
-    """Have `write` fill a draft, which appears as `path` if it returns True. Of two writers, the first one's stays."""
+def put(
+    path: Path, size: int, write: Callable[[BinaryIO], None], is_current: Callable[[], bool] = lambda: True
+) -> None:
+    """Have `write` fill a draft, which appears as `path` if its source `is_current` still. The first of two writers wins."""
     import tempfile
 
     make_private_folder(path.parent)
@@ -68,7 +70,8 @@ def put(path: Path, size: int, write: Callable[[BinaryIO], bool]) -> None:
         if _make_room(size, path.parent):
             with tempfile.NamedTemporaryFile(dir=path.parent, prefix=_DRAFT) as draft:
                 draft.truncate(size)  # So that other writers count it in full from the start.
-                if write(draft.file):  # type: ignore[arg-type]
+                write(draft.file)  # type: ignore[arg-type]
+                if is_current():
                     with contextlib.suppress(FileExistsError):
                         os.link(draft.name, path)
     finally:

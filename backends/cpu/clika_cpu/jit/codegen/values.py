@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-
-from clika_cpu.jit.target import Target
 
 BOOL, F16, F32, F64 = map(np.dtype, (bool, np.float16, np.float32, np.float64))
 I8, I16, I32, I64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
@@ -20,28 +18,8 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
 _NEUTRAL = {"add": 0, "sub": 0, "shl": 0, "ashr": 0, "mul": 1, "sdiv": 1, "udiv": 1}
-
-
-class Emitter(Protocol):
-    """What a value needs of the `Function` that it belongs to."""
-
-    target: Target
-
-    def line(self, text: str) -> None: ...
-
-    def emit(self, dtype: np.dtype, lanes: int, instruction: str) -> Value: ...
-
-    def compute(self, dtype: np.dtype, lanes: int, instruction: str) -> Value: ...
-
-    def call(self, name: str, like: Value | None, *args: object, pure: bool = False) -> Any: ...
-
-    def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> Value: ...
-
-    def value(self, number: Number, dtype: np.dtype = I64) -> Value: ...
-
-    def matched(self, *operands: Number) -> list[Value]: ...
-
-    def select(self, condition: Value | bool, a: Number, b: Number) -> Value: ...
+#: The `Function` that a value belongs to. Its module imports this one, so the type cannot be named here.
+Emitter: TypeAlias = Any
 
 
 @functools.cache
