@@ -14,17 +14,22 @@ from clika_core._plugins.placement import Device
 from clika_core._runtime import tensors
 from clika_core._types import Array
 
+#: Of `flags.num`: contiguous in row-major order, owning its memory, aligned and writable.
+_PLAIN_BUFFER = 0x1 | 0x4 | 0x100 | 0x400
+
 
 def are_plainly_apart(buffers: Sequence[Any], inputs: Sequence[Array]) -> bool:
     """Whether they are writable arrays that cannot overlap an input or each other, told without taking an address.
 
     Arrays that numpy allocated separately never overlap, and a view's `base` is the array that was allocated.
     """
-    owners = {id(x if (base := x.base) is None else base) for x in buffers if type(x) is ndarray and x.flags.carray}
-    if len(owners) != len(buffers) or not owners.isdisjoint([id(x if x.base is None else x.base) for x in inputs]):
+    if {x.flags.num & _PLAIN_BUFFER if type(x) is ndarray else 0 for x in buffers} != {_PLAIN_BUFFER}:
         return False
-    bases = [x.base for x in (*buffers, *inputs) if not x.flags.owndata]
-    return all(type(base) is ndarray and base.flags.owndata for base in bases)
+    bases = [x.base for x in inputs if not x.flags.owndata]
+    if not all(type(base) is ndarray and base.flags.owndata for base in bases):
+        return False
+    distinct = {*map(id, buffers)}
+    return len(distinct) == len(buffers) and distinct.isdisjoint(map(id, (*inputs, *bases)))
 
 
 class BoundOutputs:

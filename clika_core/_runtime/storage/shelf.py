@@ -62,7 +62,7 @@ def mark_used(folder: Path) -> None:
 def put(
     path: Path, size: int, write: Callable[[BinaryIO], None], is_current: Callable[[], bool] = lambda: True
 ) -> None:
-    """Have `write` fill a draft, which appears as `path` if its source `is_current` still. The first of two writers wins."""
+    """Have `write` fill a draft, which appears as `path` if its source `is_current`. Of two, the first stays."""
     import tempfile
 
     make_private_folder(path.parent)
