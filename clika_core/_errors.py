@@ -16,6 +16,8 @@ class Status(enum.Enum):
     UNAVAILABLE = enum.auto()
     RESOURCE_EXHAUSTED = enum.auto()
     INTERNAL = enum.auto()
+    DEADLINE_EXCEEDED = enum.auto()
+    CANCELLED = enum.auto()
 
 
 class ClikaError(Exception):

@@ -1,6 +1,7 @@
 """The value types of the public API."""
 
 import enum
+import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -63,6 +64,11 @@ def _positive(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
         raise invalid(f"{field.name} must be a positive integer, not {value!r}")
 
 
+def _seconds(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0):
+        raise invalid(f"{field.name} must be a number of seconds, 0 or more, not {value!r}")
+
+
 def _known_precision(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
     if value not in PRECISIONS:
         raise invalid(f"{field.name} must be one of {', '.join(PRECISIONS)}, not {value!r}")
@@ -88,8 +94,18 @@ class CompileOptions:
 
 @attrs.frozen(kw_only=True)
 class ExecutionOptions:
-    """What to record during a run. The executor keeps each record; a path also writes it there as JSON."""
+    """What to record during a run, and how long it may take.
+
+    The executor keeps each record; a path also writes it there as JSON. Past `timeout` seconds from the call, the run
+    stops with DEADLINE_EXCEEDED.
+    """
 
     profile: bool = False
     trace: bool | str | os.PathLike[str] = False
     dump_minmax: bool | str | os.PathLike[str] = False
+    timeout: float | None = attrs.field(default=None, validator=_seconds)
+
+
+def timeout_of(options: object) -> float | None:
+    """None also for what is no ExecutionOptions, which the run itself refuses."""
+    return float(options.timeout) if isinstance(options, ExecutionOptions) and options.timeout is not None else None

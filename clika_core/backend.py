@@ -20,6 +20,7 @@ from clika_core._plugins.partitions import (
 )
 from clika_core._plugins.placement import Backend, Device, Stream
 from clika_core._plugins.registry import register_plugin, unregister_plugin
+from clika_core._stopping import raise_if_stopped
 from clika_core._types import Array
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "element_type",
     "hold_across_fork",
     "invalid",
+    "raise_if_stopped",
     "register_plugin",
     "unregister_plugin",
     "unsupported",

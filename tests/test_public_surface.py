@@ -14,7 +14,7 @@ MODULES = {
         OptimizeOptions OptimizeReport Placement State Status Stream TensorSpec devices hookimpl load load_compiled""",
     "clika_core.backend": """HOOK_VERSION MAX_RANK MAX_TENSOR_BYTES Array Backend Device DiskCache Kernel KernelSet Node
         LoadContext Partition PartitionCompiler Program ProgramImage SharedSequence StepTime Stream Value WeightPacker
-        Weights element_type hold_across_fork invalid register_plugin unregister_plugin unsupported""",
+        Weights element_type hold_across_fork invalid raise_if_stopped register_plugin unregister_plugin unsupported""",
     "clika_core.transform": "MAX_FOLDED_BYTES Editor Transform analyze constant_of evaluate graphs_within rewrite",
     "clika_core.loops": """Branch Region Repeat Stack
         REDUCTIONS Attention Buffer Builder Convolution Dim Expr Factor Loop LoopKernel Lowered
@@ -41,7 +41,7 @@ MEMBERS = {
     "Device": """activate adopt auto_priority copy download fingerprint
         is_host overlaps owns_stream shares_memory span stream
         synchronize synchronize_all upload""",
-    "ExecutionOptions": "dump_minmax profile trace",
+    "ExecutionOptions": "dump_minmax profile timeout trace",
     "Executor": """current_options execute input_info input_layout input_size minmax output_info output_layout
         output_size profile set_indexed_ranks trace""",
     "Graph": """add_initializer add_initializer_and_create_value add_initializer_and_input add_input advance_stage
@@ -50,19 +50,22 @@ MEMBERS = {
         nodes opset_versions outputs prepend_node register_output return_node stage value""",
     "Layout": "NCHW NHWC UNKNOWN",
     "ModelGraph": """close device executor finalize finalize_graph input_names inputs is_empty is_finalized model
-        new_state optimize output_names outputs placement_report run run_many save_compiled take to transforms""",
+        new_state optimize output_names outputs placement_report run run_async run_many save_compiled take to
+        transforms""",
     "OnnxModel": """compile doc_string domain from_graph graph has_graph inputs ir_version metadata model_version open
         opset_imports outputs producer_name producer_version save""",
     "OptimizeOptions": "max_iterations skip specialize stop_after",
     "OptimizeReport": "applied changes converged failures iterations nodes_after nodes_before seconds",
     "State": "can_truncate close copy nbytes truncate",
-    "Status": "FAILED_PRECONDITION INTERNAL INVALID_ARGUMENT NOT_FOUND RESOURCE_EXHAUSTED UNAVAILABLE UNIMPLEMENTED",
+    "Status": """CANCELLED DEADLINE_EXCEEDED FAILED_PRECONDITION INTERNAL INVALID_ARGUMENT NOT_FOUND RESOURCE_EXHAUSTED
+        UNAVAILABLE UNIMPLEMENTED""",
     "Stream": "device native synchronize",
     "TensorSpec": "DYNAMIC_DIM dim_names dims dtype kind name",
 }
 PARAMETERS = {
     clika.load: "source device optimize compile_options",
     clika.ModelGraph.run: "self inputs bound_outputs options state",
+    clika.ModelGraph.run_async: "self inputs bound_outputs options state",
     clika.ModelGraph.optimize: "self options",
     clika.ModelGraph.to: "self where",
     clika.OnnxModel.compile: "self options",

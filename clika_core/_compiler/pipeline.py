@@ -25,6 +25,7 @@ from clika_core._limits import MAX_TENSOR_BYTES
 from clika_core._plugins.calling import listed_nodes
 from clika_core._plugins.partitions import Partition, PartitionCompiler, Program
 from clika_core._printable import printable
+from clika_core._stopping import raise_if_stopped
 from clika_core._types import TensorSpec
 from clika_core.ops._context import Context
 
@@ -127,6 +128,7 @@ def _compile_partitions(
     partitions = [(group, compiler) for group in schedule.groups if (compiler := schedule.compiler_of(group))]
     for number, (group, compiler) in enumerate(partitions, 1):
         _progress.reached(f"generating code for {len(group):,} nodes, part {number} of {len(partitions)}")
+        raise_if_stopped()
         device = schedule.assignments[group[0]].device
         inputs, outputs = schedule.boundary(group)
         partition = Partition(list(group), inputs, outputs, device, toolchain.options, toolchain.weights[device])

@@ -22,6 +22,7 @@ from clika_core._ir.graph import FUNCTION_BODY, INPUTS, FlatGraph, Path, subgrap
 from clika_core._ir.nodes import Node, Value
 from clika_core._ir.observation import Observation
 from clika_core._limits import MAX_NESTING, MAX_RANK
+from clika_core._stopping import raise_if_stopped
 from clika_core._types import TensorSpec
 from clika_core.ops import _contents as contents
 from clika_core.ops._context import Context, Fact
@@ -121,6 +122,7 @@ class Tracer:
         # An omitted input of a function body maps to None, and so does None itself.
         values: dict[Any, Any] = dict(zip(graph.inputs, inputs, strict=False))
         for position, origin in enumerate(graph.nodes):
+            raise_if_stopped()
             source = parent or origin
             node = Node(
                 origin.op_type,

@@ -13,6 +13,7 @@ from clika_core._plugins.partitions import StepTime
 from clika_core._runtime import budget
 from clika_core._runtime.admission import WrongPlan, admission
 from clika_core._runtime.steps import BodyBinder, Forms, ProgramCall, Run, Site, StepFunction, function_of
+from clika_core._stopping import current_stop
 
 Times = list[StepTime] | None
 _NO_BUFFERS: Mapping[int, Any] = {}
@@ -78,7 +79,10 @@ class LoadedPlan:
         outputs, slots = self.plan.outputs, [*self.plan.slots]
         slots[: len(inputs)] = inputs
         run = Run(sizes, times, _NO_BUFFERS if buffers is None else dict(zip(outputs, buffers, strict=False)))
+        stop = current_stop.get()
         for function, reads, writes, frees in self._steps:
+            if stop is not None:
+                stop.raise_if_due()
             results = function([slots[slot] for slot in reads], run)
             for slot, value in zip(writes, results, strict=False):
                 slots[slot] = value

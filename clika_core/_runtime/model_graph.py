@@ -23,11 +23,13 @@ from clika_core._runtime.contents import Contents
 from clika_core._runtime.engine import Engine
 from clika_core._runtime.feeds import Interface
 from clika_core._runtime.plan_sources import Keeper
+from clika_core._runtime.run_queue import RunQueue
 from clika_core._runtime.state.state import State, close_all, new_state, run_with_states
 from clika_core._runtime.storage.archive import Damaged
 from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup
 from clika_core._runtime.storage.stored_graph import StoredGraph
-from clika_core._types import CompileOptions, ExecutionOptions, TensorSpec
+from clika_core._stopping import Stop, Stopped, raise_if_stopped
+from clika_core._types import CompileOptions, ExecutionOptions, TensorSpec, timeout_of
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -93,7 +95,7 @@ class ModelGraph:
         _forking.watch(self)
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._queue = threading.RLock(), RunQueue()
 
     @property
     def device(self) -> Device:
@@ -221,11 +223,27 @@ class ModelGraph:
         With a `state`, its inputs are left out of the call and its outputs out of the result. It moves on only if the
         run succeeds.
         """
-        return (
-            self._serve(inputs, bound_outputs, options, None)
-            if state is None
-            else self._serve([inputs], bound_outputs, options, [state])[0]
-        )
+        serve = self._serve if options is None else self._serve_in_time
+        if state is None:
+            return serve(inputs, bound_outputs, options, None)
+        return serve([inputs], bound_outputs, options, [state])[0]
+
+    async def run_async(
+        self,
+        inputs: Any,
+        bound_outputs: Any = None,
+        *,
+        options: ExecutionOptions | None = None,
+        state: State | None = None,
+    ) -> list[Any]:
+        """`run` for asyncio. The arguments must not change until it is done, and the results are then complete.
+
+        About one run for each core goes on at once. The others wait their turn, which counts against their timeout.
+        Cancelling the task stops the run. When the task raises, the run has ended, and the state is as it was.
+        """
+        from clika_core._runtime import awaiting
+
+        return await awaiting.run_async(self, inputs, bound_outputs, options, state)
 
     def run_many(
         self, inputs: Sequence[Any], states: Sequence[State], *, options: ExecutionOptions | None = None
@@ -233,7 +251,7 @@ class ModelGraph:
         """One run for each state, with the results of separate runs, bit for bit. All states move on, or none."""
         if not isinstance(inputs, list | tuple) or not isinstance(states, list | tuple) or len(inputs) != len(states):
             raise invalid("run_many takes a list with each run's inputs, and an equally long list of states")
-        return self._serve(inputs, None, options, states)
+        return self._serve_in_time(inputs, None, options, states)
 
     def new_state(self, mapping: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> State:
         """A state, which carries outputs into the inputs of its next run.
@@ -243,6 +261,17 @@ class ModelGraph:
         graph through `to` and `take`, and is closed with it.
         """
         return new_state(self._finalized(), mapping, initial, self._states)
+
+    def _serve_in_time(
+        self, inputs: Any, bound_outputs: Any, options: ExecutionOptions | None, states: Sequence[State] | None
+    ) -> list[Any]:
+        def serve() -> list[Any]:
+            results = self._serve(inputs, bound_outputs, options, states)
+            if states is None:  # States have moved on by now, after a last look of their own.
+                raise_if_stopped()
+            return results
+
+        return serve() if (timeout := timeout_of(options)) is None else Stop(timeout).run(serve)
 
     def _serve(
         self, inputs: Any, bound_outputs: Any, options: ExecutionOptions | None, states: Sequence[State] | None
@@ -257,6 +286,9 @@ class ModelGraph:
                         return engine.run(inputs, bound_outputs, options)
                     return run_with_states(engine, inputs, states, bound_outputs, options, self._states)
             except ClikaError:
+                raise
+            except Stopped:
+                engine.device.synchronize(engine.stream)
                 raise
             except Exception as error:
                 raise _failure("running", engine.device, error) from error
@@ -298,6 +330,7 @@ class ModelGraph:
             self._contents = self._engine = None
             _retire(engine, None)
             close_all(self._states)
+        self._queue.close()
         if contents is not None:
             contents.release()
 

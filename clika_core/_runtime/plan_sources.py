@@ -18,6 +18,7 @@ from clika_core._runtime import tensors
 from clika_core._runtime.loaded_plan import LoadedPlan, Times
 from clika_core._runtime.session import Hints, Session
 from clika_core._runtime.steps import Site
+from clika_core._stopping import holding, raise_if_stopped
 from clika_core._types import CompileOptions
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Variant:
 
     @property
     def planner(self) -> Planner:
-        with self.compiler.lock:
+        with holding(self.compiler.lock):
             self._planner = self._planner or self.compiler.planner(*self._planning)
             return self._planner
 
@@ -146,6 +147,7 @@ class _BoundBody:
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.input_specs):
             raise invalid(f"its subgraph takes {len(self.input_specs)} inputs, but gets {len(inputs)}")
+        raise_if_stopped()
         arrays = (np.asarray(x) if isinstance(x, np.generic) else x for x in inputs)
         outputs = self._session.run([*arrays, *self._captured], self._times)
         if not self._may_share:

@@ -13,6 +13,7 @@ from clika_core._ir.observation import Observation, observe
 from clika_core._ir.plan import KeptPlans, NoPlan, Plan
 from clika_core._runtime.admission import NeedsPlainKernels, WrongPlan
 from clika_core._runtime.loaded_plan import LoadedPlan, Times
+from clika_core._stopping import Grace, holding
 
 MAX_PLANS = 16
 #: After so many new plans in one run, the general plan finishes it.
@@ -67,6 +68,7 @@ class Session:
         #: Compiled here, and to be stored once they have served.
         self._unsaved: set[LoadedPlan] = set()
         self._churn_allowance = CHURN_SECONDS
+        self._grace = Grace()
         self.routes: dict[Signature, Route] = {}
         self._after_fork()
         _forking.watch(self)
@@ -126,7 +128,7 @@ class Session:
     def _search(self, inputs: Sequence[Any], times: Times, hints: Hints, failed: LoadedPlan | None) -> list[Any]:
         tried, attempts = {failed}, 0
         while attempts < MAX_ATTEMPTS:
-            with self._lock:
+            with holding(self._lock):
                 plan: LoadedPlan | NoPlan | None = self._next_plan(tried)
                 if plan is None and (len(self._plans) < MAX_PLANS or self._churn_allowance > 0):
                     attempts += 1
@@ -154,7 +156,7 @@ class Session:
         outputs = plan.run(inputs, route.sizes, recorded)
         if times is not None:
             times += recorded or ()
-        with self._lock:
+        with holding(self._lock):
             is_general = plan is self._general
             if is_general or plan in self._plans:
                 self._remember(signature(inputs), route)
@@ -187,7 +189,8 @@ class Session:
     @_forking.postponed()
     def _new_plan(self, hints: Hints) -> LoadedPlan | NoPlan:
         start = time.perf_counter()
-        outcome = NoPlan.FOR_ANY_INPUTS if self._only_general else self._source.compile(hints)
+        with self._grace.attempt():
+            outcome = NoPlan.FOR_ANY_INPUTS if self._only_general else self._source.compile(hints)
         if isinstance(outcome, NoPlan):
             self._only_general = outcome is NoPlan.FOR_ANY_INPUTS
             return outcome
@@ -206,15 +209,15 @@ class Session:
             plan.uses *= FADING
 
     def _drop(self, plan: LoadedPlan) -> None:
-        with self._lock:
+        with holding(self._lock):
             self._plans = [other for other in self._plans if other is not plan]
             self.routes = {key: route for key, route in self.routes.copy().items() if route.plan is not plan}
             self._unsaved.discard(plan)
 
     def _general_plan(self) -> LoadedPlan:
-        with self._lock:
+        with holding(self._lock):
             if self._general is None:
-                with _forking.postponed():
+                with _forking.postponed(), self._grace.attempt():
                     self._general = self._source.load(self._stored_general or self._source.compile_general())
                 if self._stored_general is None:
                     self._unsaved.add(self._general)

@@ -16,9 +16,11 @@ from clika_core._errors import ClikaError, invalid
 from clika_core._ir.nodes import Node, Value
 from clika_core._plugins.partitions import Partition, PartitionCompiler, StepTime
 from clika_core._plugins.placement import Device
+from clika_core._stopping import holding, raise_if_stopped
 from clika_core.gpu._device import Accelerator
 from clika_core.gpu._executable import Call, Executable, Table
 from clika_core.gpu._lowerings import lowerer
+from clika_core.gpu._pacing import Pace
 from clika_core.gpu._schedule import Scheduler
 from clika_core.gpu._steps import FAULT, FAULT_WORDS, LibraryError, Memory, Step
 from clika_core.gpu._weights import resident
@@ -36,6 +38,7 @@ class Binding:
     calls: Sequence[Call]
     slot_bytes: list[int]
     output_shapes: Sequence[tuple[int, ...]]
+    pace: Pace = attrs.Factory(Pace)
 
 
 class Program:
@@ -59,7 +62,7 @@ class Program:
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
         # A subgraph hands its results over on the host.
         inputs = [self._device.upload(x) if isinstance(x, np.ndarray) else self._device.dense(x) for x in inputs]
-        with self._lock:
+        with holding(self._lock):
             self._device.follow(self._last_use)
             try:
                 try:
@@ -118,15 +121,17 @@ class Program:
         outputs = [device.empty(shape, buffer.dtype) for shape, buffer in kinds]
         # A replay must copy the inputs and outputs, which pays only where there are more launches than copies.
         may_replay = device.can_capture and times is None and len(binding.calls) > len(inputs) + len(outputs) + 1
-        if may_replay and workspace.is_repeated(binding.key):
+        if may_replay and not binding.pace.is_needed and workspace.is_repeated(binding.key):
             self._replay(binding, inputs, outputs)
         else:
             ends = [device.locate(tensor)[0] for tensor in (*inputs, *outputs)]
             memory = [workspace.fault, *self._weights, *workspace.blocks(binding.slot_bytes), *ends]
-            if times is None:
-                self._enqueue(binding.calls, memory)
-            else:
+            if times is not None:
                 times += self._timed(binding.calls, memory, sizes)
+            elif binding.pace.is_needed:
+                binding.pace.enqueue(binding.calls, lambda calls: self._enqueue(calls, memory), device)
+            else:
+                self._enqueue(binding.calls, memory)
         if self._checks_indices:
             device.read(fault := np.empty(FAULT_WORDS, FAULT.dtype), workspace.fault)
             if fault[0]:
@@ -153,6 +158,7 @@ class Program:
         times = []
         self._device.synchronize()
         for kernel, own in itertools.groupby(calls, lambda call: self._kernels[call.number]):
+            raise_if_stopped()
             start = time.perf_counter()
             self._enqueue(list(own), memory)
             self._device.synchronize()

@@ -14,6 +14,7 @@ from clika_core._plugins.placement import Device
 from clika_core._runtime import tensors
 from clika_core._runtime.feeds import listed
 from clika_core._runtime.state.wiring import Wiring
+from clika_core._stopping import raise_if_stopped
 from clika_core._types import ExecutionOptions
 
 if TYPE_CHECKING:
@@ -131,8 +132,7 @@ def run_with_states(
 ) -> list[list[Any]]:
     """One run for each state. Either all the states move on, or none does."""
     for state in states:
-        if not isinstance(state, State):
-            raise invalid(f"a state must come from new_state, found {type(state).__name__}")
+        _require_state(state)
         if state._siblings is not siblings:
             raise invalid("this State belongs to another graph")
     if len(set(states)) < len(states):
@@ -143,14 +143,33 @@ def run_with_states(
             for state, values, given in zip(states, held, inputs, strict=True)
         ]
         results, successors = [outcome[0] for outcome in outcomes], [outcome[1] for outcome in outcomes]
+        raise_if_stopped()
         # No bytecode runs inside this call, so Ctrl-C cannot come between two states.
         list(map(setattr, states, itertools.repeat("_values"), successors))
     return results
 
 
+@contextlib.contextmanager
+def tentative(state: Any) -> Iterator[State]:
+    """Gives a draft to run with. The state is in use meanwhile, and takes the draft's values if the block ends well."""
+    _require_state(state)
+    with _claimed([state]) as (values,):
+        draft = State(state._wiring, values, state._siblings)
+        try:
+            yield draft
+            state._values = draft._values
+        finally:
+            draft._values = None
+
+
 def close_all(states: weakref.WeakSet[State]) -> None:
     for state in list(states):
         state._values = None
+
+
+def _require_state(state: Any) -> None:
+    if not isinstance(state, State):
+        raise invalid(f"a state must come from new_state, found {type(state).__name__}")
 
 
 def _run(

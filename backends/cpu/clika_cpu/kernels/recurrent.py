@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, invalid, raise_if_stopped
 from clika_cpu.kernels.arguments import require_choice, require_shape
 from clika_cpu.kernels.named_activations import named_activation
 from clika_cpu.kernels.numerics import widened
@@ -87,6 +87,7 @@ class Layer:
             gates = gates.reshape(steps, batch, gates.shape[1])
             current = tuple(states[:, index])
             for step in reversed(range(steps)) if backwards else range(steps):
+                raise_if_stopped()
                 following = cell(gates[step], *current)
                 current = following if running is None else tuple(np.where(running[step], following, current))
                 y[step, index] = current[0]

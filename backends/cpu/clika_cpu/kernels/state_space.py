@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clika_core.backend import Array, invalid
+from clika_core.backend import Array, invalid, raise_if_stopped
 from clika_cpu.kernels.activations import sigmoid
 from clika_cpu.kernels.arguments import require_choice, require_shape
 from clika_cpu.kernels.heads import merge_heads, split_heads
@@ -45,6 +45,7 @@ def linear_attention(
     trajectory = np.empty((batch, tokens if num_outputs > 2 else 0, *state.shape[1:]), state_type)
     y = np.empty((*q.shape[:4], v.shape[3]), np.float32)
     for t in range(tokens):
+        raise_if_stopped()
         if retention is not None:
             state *= retention[:, :, t, :, None]
         written = v[:, :, t, None]

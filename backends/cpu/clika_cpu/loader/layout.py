@@ -94,7 +94,9 @@ class Header:
     REPORT: Final = 0  # a step's outcome; for a bad index, its value and the size of its axis follow, or the rows
     STEP: Final = 3  # the step that ran last
     RESUME: Final = 4  # the entry at which a paused walk goes on
-    WORDS: Final = 8
+    #: Set by another thread to have the walk skip its tasks and pause. It is never cleared: the arena is dropped.
+    STOP: Final = SPACING
+    WORDS: Final = 2 * SPACING
 
 
 RESERVED_BYTES = 8 * Header.WORDS + SCRATCH_BYTES

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from clika_core.backend import Array, LoadContext, Node, ProgramImage, StepTime, invalid
+from clika_core.backend import Array, LoadContext, Node, ProgramImage, StepTime, invalid, raise_if_stopped
 from clika_cpu.loader import interpreter
 from clika_cpu.loader.layout import RESERVED_BYTES, Header, Log, Outcome, Table
 from clika_cpu.loader.memory import REUSED_BYTES, Memory
@@ -21,7 +21,7 @@ from clika_cpu.loader.system import MappedCode
 from clika_cpu.loader.workers import MAX_THREADS, WORKERS, Walk, scheduler_of, usable_threads, walk_aside
 
 MAX_KEPT_SIZES = 64
-#: A step of this many operations may take longer than Ctrl-C should.
+#: A step of this many operations may take longer than a stop or Ctrl-C should.
 LONG_STEP = 1 << 34
 
 
@@ -158,6 +158,7 @@ class NativeProgram:
             arrays = tuple(np.asarray(x, order="C") for x in arrays)
             outcome = walk(call.address, arrays, Table.FIRST_ENTRY, 0)
         while outcome in (Outcome.PAUSED, Outcome.RESIZE):
+            raise_if_stopped()
             if outcome == Outcome.RESIZE:
                 positions, rows = self._stacks[int(header[Header.STEP])], int(header[Header.REPORT + 1])
                 resize_stacks(outputs, positions, rows, call.arena_bytes - RESERVED_BYTES, self._contents["byte_limit"])

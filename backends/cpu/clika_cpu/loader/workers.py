@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from clika_core.backend import raise_if_stopped
 from clika_cpu.loader import system
-from clika_cpu.loader.layout import SCRATCH_BYTES, Board, Seat
+from clika_cpu.loader.layout import SCRATCH_BYTES, Board, Header, Seat
 
 MAX_THREADS = 1024
+POLL_SECONDS = 0.01
 _BOARD_WORDS = Board.SEATS + MAX_THREADS * Seat.WORDS
 
 Walk = Callable[[int, tuple[Any, ...], int, int], int]
@@ -28,17 +30,32 @@ def usable_threads(wanted: int) -> int:
 
 
 def walk_aside(walk: Walk, memory: object, values: int, arrays: tuple[Any, ...], first: int, times: int) -> int:
-    """Walk on another thread, so that Ctrl-C need not wait for a long step.
+    """Walk on another thread, so that a stop or Ctrl-C waits only for the tasks under way, and not for a long step.
 
-    An abandoned walk ends with that step, and keeps `memory` alive until then. It could not keep `times` so.
+    A second Ctrl-C abandons even those, which keep `memory` alive until they end. They could not keep `times` so.
     """
-    if times or threading.current_thread() is not threading.main_thread():
+    if times:
         return walk(values, arrays, first, times)
-    import queue
+    outcomes: list[int] = []
+    ended = threading.Event()
 
-    outcome: queue.SimpleQueue[int] = queue.SimpleQueue()
-    threading.Thread(target=lambda _: outcome.put(walk(values, arrays, first, 0)), args=[memory], daemon=True).start()
-    return outcome.get()
+    def walk_to_the_end(_: object) -> None:
+        try:
+            outcomes.append(walk(values, arrays, first, 0))
+        finally:
+            ended.set()
+
+    walker = threading.Thread(target=walk_to_the_end, args=[memory], daemon=True)
+    try:
+        walker.start()
+        while not ended.wait(POLL_SECONDS):
+            raise_if_stopped()
+    except BaseException:
+        arrays[0][: 8 * Header.WORDS].view("int64")[Header.STOP] = 1
+        if walker.is_alive():
+            walker.join()
+        raise
+    return outcomes[0]
 
 
 class Scheduler:

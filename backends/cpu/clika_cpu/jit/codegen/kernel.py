@@ -13,12 +13,14 @@ from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Function
 from clika_cpu.jit.codegen.values import BOOL, F32, I64, U8, Index, Pointer, Value
 from clika_cpu.jit.target import Target
-from clika_cpu.loader.layout import SCRATCH_BYTES, Outcome
+from clika_cpu.loader.layout import SCRATCH_BYTES, Header, Outcome
 
 #: A step of fewer cycles stays on one thread, since sharing it would cost more than it saves.
 SHARED_CYCLES = 4000
 #: Enough to even out the threads, and few enough to stay cheap.
 TASKS_PER_THREAD = 4
+#: A run can be stopped between tasks, so none should take much longer than this.
+LONGEST_TASK_CYCLES = 1 << 25
 #: At these, whole vectors and a shuffle are quicker than a gather.
 NEAR_STRIDES = (-1, 2, 3, 4)
 
@@ -70,7 +72,8 @@ class Kernel(Function):
     def units(self, counts: Sequence[Index], cycles: Index) -> Iterator[list[Index]]:
         """Share a grid of small units among the tasks, and loop over this task's."""
         units = product(counts)
-        tasks = units if _is(units, 1) else self.min(units, self.tasks_for(cycles))
+        wanted = self.max(self.tasks_for(cycles), cycles // LONGEST_TASK_CYCLES)
+        tasks = units if _is(units, 1) else self.min(units, wanted)
         (task,) = self.task([tasks], cycles)
         for unit in self.loop(*(units * n // self.max(tasks, 1) for n in (task, task + 1))):
             yield self.unravel(unit, counts)
@@ -141,6 +144,11 @@ class Kernel(Function):
         for is_ragged in self.cases(full < stop):
             if is_ragged:
                 yield full, self.first_lanes(stop - full, lanes)
+
+    def give_up_if_stopped(self) -> None:
+        """For a task that cannot be cut into short ones."""
+        with self.when((self.pointer(self._arguments[0]) + Header.STOP).atomic_load().differs(0)):
+            self.give(0)
 
     def report(self, outcome: int, *details: Value) -> None:
         """For a step without tasks, which no other thread can be in."""

@@ -12,9 +12,10 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from clika_core.backend import DiskCache, hold_across_fork
+from clika_core.backend import DiskCache, hold_across_fork, raise_if_stopped
 from clika_cpu.jit.image import objects
 from clika_cpu.jit.target import Target
+from clika_cpu.loader.workers import POLL_SECONDS
 
 MAX_IN_MEMORY = 2048
 
@@ -28,6 +29,9 @@ hold_across_fork(llvm.ffi.lib._lock)
 
 def object_files(generators: Mapping[str, Callable[[], str]], target: Target) -> dict[str, bytes]:
     """For each description of a module, its object file. Its generator runs only if no cache has the file."""
+    while not _lock.acquire(timeout=POLL_SECONDS):  # Another graph may be compiling for long.
+        raise_if_stopped()
+    _lock.release()
     with _lock:
         heading = f"{_generator_version()} {target.triple} {target.cpu} {target.feature_string} {target.product_type}\n"
         files: dict[str, bytes] = {}

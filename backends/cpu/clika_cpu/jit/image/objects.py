@@ -12,6 +12,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from clika_core.backend import raise_if_stopped
 from clika_cpu.jit.target import Target
 from clika_cpu.loader.system import processor_count, require_memory
 
@@ -38,6 +39,7 @@ def compile_all(
         helpers.start(min(processor_count(), MAX_THREADS, len(generators)) - 1)
         under_way: dict[str, int] = {}
         for key, generate in generators.items():
+            raise_if_stopped()
             source = generate()
             under_way[key] = MODULE_BYTES + BYTES_PER_CHARACTER * len(source)
             require_memory(sum(under_way.values()), "compiling a kernel")

@@ -26,7 +26,7 @@ from clika_cpu.loader.layout import (
 )
 
 SPIN_NANOSECONDS = 1_000_000
-#: After this long the walk returns to Python, which may have a signal to handle.
+#: After this long the walk returns to Python, which may have a signal to handle, or stop the run.
 SLICE_NANOSECONDS = 50_000_000
 #: A loop of short steps looks at the clock after this many jumps.
 JUMPS_PER_LOOK = 32
@@ -52,6 +52,8 @@ def _walk(target: Target) -> Function:
         entry = walk.table + position.get()
         position.set(position.get() + Call.WORDS + entry[Call.ARGUMENT_COUNT] * ArgumentField.WORDS)
         tasks = walk.call(entry)
+        with f.when((walk.header + Header.STOP).atomic_load().differs(0)):
+            f.give(Outcome.PAUSED)
         with f.when(walk.header[Header.REPORT].differs(0)):
             walk.follow_report(entry, position)
         # A step that is not worth sharing is too short to be worth a look at the clock.
@@ -102,7 +104,7 @@ class _Walk:
                 f.call("share", tasks, self.table[Table.BOARD], threads, kernel, arguments, tasks, scratch)
             else:
                 for task in f.loop(0, f.max(tasks, -tasks)):
-                    f.call_address(kernel, arguments, task, scratch)
+                    _do_task(f, kernel, arguments, task, scratch)
         with f.when(self._log.differs(0)):
             self._next_record()[2] = _clock(f)
             f.pointer(self._log)[Log.COUNT] = f.pointer(self._log)[Log.COUNT] + 1
@@ -148,7 +150,7 @@ def _share(target: Target) -> Function:
     board, first = f.pointer(address), f.variable(0)
     with f.repeat() as leave_if:
         leave_if((board + Board.HELD).compare_exchange(0, 1))
-        f.call_address(kernel, arguments, first.get(), scratch)
+        _do_task(f, kernel, arguments, first.get(), scratch)
         first.set(first.get() + 1)
         with f.when(first.get() >= tasks):
             f.give(0)
@@ -194,7 +196,7 @@ def _drain(target: Target) -> Function:
                 distance.set(distance.get() + 1)
                 continue
             with f.when(run.compare_exchange(tasks, tasks + f.select(is_own, 1, -(1 << 32)))):
-                f.call_address(board[Board.KERNEL], board[Board.ARGUMENTS], f.select(is_own, begin, end - 1), scratch)
+                _do_task(f, board[Board.KERNEL], board[Board.ARGUMENTS], f.select(is_own, begin, end - 1), scratch)
                 done.set(done.get() + 1)
     f.give(done.get())
     return f
@@ -256,6 +258,13 @@ def _chained(target: Target) -> Function:
         position.set(position.get() + 2 + arguments[position.get() + 1])
     f.give(result.get())
     return f
+
+
+def _do_task(f: Function, kernel: Value, arguments: Value, task: Index, scratch: Value) -> None:
+    """Unless the run is being stopped. No task waits for one that has not begun, so any may be left out."""
+    header = f.pointer(f.pointer(arguments)[0])
+    with f.when((header + Header.STOP).atomic_load().equals(0)):
+        f.call_address(kernel, arguments, task, scratch)
 
 
 def _seat(board: Pointer, index: Index) -> Pointer:

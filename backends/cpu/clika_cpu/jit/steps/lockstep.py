@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from clika_cpu.jit.codegen.function import Function
+from clika_cpu.jit.codegen.kernel import Kernel
 from clika_cpu.jit.codegen.values import Index, Pointer
 from clika_cpu.loader.layout import SPACING
 
@@ -14,7 +14,7 @@ def counter_words(members: int) -> int:
 
 
 def in_lockstep(
-    f: Function, counters: Pointer, own: Index, members: Index, rounds: Index
+    f: Kernel, counters: Pointer, own: Index, members: Index, rounds: Index
 ) -> Iterator[tuple[Index, Index]]:
     """Loop over the rounds, and the shares of each that fall to this task. The `counters` start at zero.
 
@@ -22,6 +22,7 @@ def in_lockstep(
     for those that are under way.
     """
     for serial in f.loop(0, rounds):
+        f.give_up_if_stopped()
         if isinstance(members, int) and members == 1:
             yield serial, 0
             continue
