@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import functools
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def main():
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-failures", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-jit", action="store_true", help="on the CPU, test the numpy kernels")
     parser.add_argument("--plugin", action="append", default=[], help="a module with hooks to register")
@@ -43,6 +45,7 @@ def main():
     )
     outcomes, console = Counter(), Console(stderr=True)
     seeds = range(arguments.seed, arguments.seed + arguments.graphs)
+    deadline = time.monotonic() + arguments.seconds
     with contextlib.closing(Child(settings)) as child:
         for seed in track(seeds, "graphs", console=console, transient=True, disable=not console.is_terminal):
             outcome, message = child.judge(functools.partial(check_seed, seed, arguments.recipe))
@@ -51,10 +54,10 @@ def main():
                 message += f"\n{RandomGraph.from_seed(seed, arguments.recipe)}"
             if outcome is not Outcome.PASSED:
                 print(f"## seed {seed}: {message}\n", flush=True)
-            if outcomes.total() - outcomes[Outcome.PASSED] >= arguments.max_failures:
+            if outcomes.total() - outcomes[Outcome.PASSED] >= arguments.max_failures or time.monotonic() > deadline:
                 break
     print(f"{outcomes[Outcome.PASSED]} of {outcomes.total()} graphs passed")
-    return outcomes[Outcome.PASSED] != len(seeds)
+    return outcomes[Outcome.PASSED] != outcomes.total()
 
 
 if __name__ == "__main__":

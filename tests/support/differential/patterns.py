@@ -171,7 +171,8 @@ def probabilities(b, scores):
     wide = b(op, b("Cast", scores, to=type_code(np.float32)), axis=axis)
     narrow = b("Cast", wide, to=type_code(np.float16))
     for run, (before, after) in enumerate(zip(wide.balls, narrow.balls, strict=True)):
-        reach = distance(before.value, after.value) + before.radius
+        with np.errstate(invalid="ignore"):
+            reach = distance(before.value, after.value) + before.radius
         narrow.balls[run] = after._replace(radius=np.maximum(after.radius, reach))
     return narrow
 
