@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.jit.cases import BF16, Case, byte_weights, fed, integers, normal, weights
+from support.jit.families import few_bits
 from support.jit.guards import HOST, TARGETS, compiling_for
 from support.models import INVALID, refused
 
@@ -57,4 +58,22 @@ def test_a_tied_embedding_is_held_once(exact_in, rows, target, monkeypatch):
     with compiling_for(TARGETS[target]):
         case.compiled(dynamic=True)
         assert len({array.ctypes.data for array in held if array.size >= table.size}) == 1
+        case.check(dynamic=True, threads=(1, 3))
+
+
+@pytest.mark.parametrize(("bits", "zeros", "scale_type"), [(4, False, BF16), (8, True, np.float32)])
+def test_a_tied_table_of_codes_is_held_once(bits, zeros, scale_type, monkeypatch):
+    rows, width = 16400, 128
+    parts = few_bits(bits, 32, width, rows, zeros=zeros, scale_type=scale_type).constants
+    parts["s"], others, held = parts["s"].reshape(rows, -1), "s, z" if zeros else "s", []
+    text = f"""table = Reshape(w, shape)
+        y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=32>(table, i, {others})
+        y1 = com.microsoft.MatMulNBits<K={width}, N={rows}, bits={bits}, block_size=32>(y, w, {others})"""
+    case = Case(text, i=integers(-rows, rows - 1, "B", "H"), shape=[rows, -1], tolerance=4, **parts)
+    resident = WeightStore.resident
+    monkeypatch.setattr(WeightStore, "resident", lambda store, array: held.append(array) or resident(store, array))
+    with compiling_for(HOST):
+        case.compiled(dynamic=True)
+        sizes = {array.ctypes.data: array.nbytes for array in held}
+        assert sum(sizes.values()) < parts["w"].nbytes + (1.6 if zeros else 0.6) * parts["s"].nbytes
         case.check(dynamic=True, threads=(1, 3))

@@ -1,5 +1,7 @@
 """Cases for each family of generated kernels."""
 
+import json
+
 import numpy as np
 from onnx import helper
 from support.jit.cases import BF16, SIZES, Case, Input, anything, byte_weights, fed, integers, normal, uniform, weights
@@ -318,6 +320,41 @@ def _low_bits():
     yield few_bits(2, 32, 96, 5, int8=True)
 
 
+def experts(bits=0, block=0, *, count=5, hidden=64, inner=48, zeros=False, bias=False, up=False, shares=False, **more):
+    """A MoE, or with `bits` a QMoE."""
+    settings = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, "normalize_routing_weights": 1} | more
+    is_fused = not up and settings["activation_type"] in ("swiglu", "geglu")
+    sizes = [(inner * (1 + is_fused), hidden), (hidden, inner), *[(inner, hidden)] * up]
+    operands = {"x": normal("N", hidden), "logits": normal("N", count)}
+    for layer, (columns, depth) in enumerate(sizes):
+        blocks = [depth // block] if block else []
+        if bits:
+            operands[f"w{layer}"] = anything(count, columns, depth * bits // 8, dtype=np.uint8).array(f"w{layer}")
+            operands[f"s{layer}"] = weights(count, columns, *blocks, scale=0.5 / 2**bits)
+        else:
+            operands[f"w{layer}"] = normal(count, columns, depth, scale=0.1).array(f"w{layer}")
+        if bias:
+            operands[f"b{layer}"] = weights(count, columns)
+        if zeros:
+            operands[f"z{layer}"] = byte_weights(count, columns, -(-blocks[0] * bits // 8), dtype=np.uint8)
+    if shares:
+        operands["shares"] = uniform(0, 1, "N", count)
+    slots = "w0 s0 b0 w1 s1 b1 w2 s2 b2 z0 z1 z2 shares" if bits else "w0 b0 w1 b1 w2 b2"
+    inputs = ", ".join(name if name in operands else '""' for name in slots.split())
+    settings |= {"expert_weight_bits": bits, "block_size": block} if bits else {}
+    attributes = ", ".join(f"{name}={json.dumps(value)}" for name, value in settings.items())
+    text = f"y = com.microsoft.{'QMoE' if bits else 'MoE'}<{attributes}>(x, logits, {inputs})"
+    return Case(text, tolerance=3, **operands)
+
+
+def _experts():
+    yield experts(4, 16, bias=True, swiglu_limit=1.5, activation_alpha=1.702, activation_beta=1.0)
+    yield experts(count=9, hidden=37, inner=21, k=3, bias=True, activation_type="gelu", normalize_routing_weights=0)
+    yield experts(8, 16, zeros=True, up=True, shares=True, activation_type="silu")
+    yield experts(2, swiglu_fusion=2, use_sparse_mixer=1, swiglu_limit=0.5, swiglu_limit_after_activation=1)
+    yield experts(count=1, k=1, up=True, activation_type="relu2")
+
+
 FAMILIES = {
     family.__name__.lstrip("_"): list(family())
     for family in (
@@ -330,5 +367,6 @@ FAMILIES = {
         _attention,
         _bytes,
         _low_bits,
+        _experts,
     )
 }

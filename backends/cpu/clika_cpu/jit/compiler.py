@@ -6,7 +6,7 @@ import numpy as np
 
 from clika_core.backend import Device, Node, Partition, ProgramImage
 from clika_core.loops import Lowerer
-from clika_cpu.jit import trees
+from clika_cpu.jit import experts, trees
 from clika_cpu.jit.codegen.values import BF16
 from clika_cpu.jit.image.writer import write_image
 from clika_cpu.jit.low_bit import lowering as low_bit
@@ -15,7 +15,9 @@ from clika_cpu.jit.steps import recurrent, running_totals
 from clika_cpu.jit.target import Target
 
 _DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))]
-_lowerer = Lowerer(_DTYPES, [*recurrent.lowering, *low_bit.lowering, *running_totals.lowering, *trees.lowering])
+_lowerer = Lowerer(
+    _DTYPES, [*recurrent.lowering, *low_bit.lowering, *experts.lowering, *running_totals.lowering, *trees.lowering]
+)
 
 
 def declines(node: Node, device: Device) -> str | None:

@@ -34,6 +34,7 @@ from clika_core.loops import (
 )
 from clika_cpu.jit.codegen.kernel import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
+from clika_cpu.jit.experts import ExpertMatMul
 from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.low_bit.lowering import LowBitMatMul
 from clika_cpu.jit.merging import merged
@@ -46,6 +47,7 @@ from clika_cpu.jit.steps.loops import loop_step
 from clika_cpu.jit.steps.microkernel import FLOATS, Arithmetic
 from clika_cpu.jit.steps.pixels import Pixels
 from clika_cpu.jit.steps.recurrent import Recurrence
+from clika_cpu.jit.steps.routing import Routing
 from clika_cpu.jit.steps.running_totals import RunningTotal
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles, product_type
@@ -68,7 +70,7 @@ class Selector:
         self._partition, self._first_mergeable = partition, 0
         self._target, self._weights, self._threads = target, partition.weights, partition.options.threads or 1
         self._operands = Operands()
-        tables = TiedTables(kernels, self._matmul, target.lanes)
+        tables = TiedTables(kernels, self._matmul, lambda kernel: kernel.panels(self._weights, target), target.lanes)
         for kernel in kernels:
             if isinstance(kernel, Branch | Repeat):
                 self._add_region(kernel)
@@ -94,6 +96,8 @@ class Selector:
             Attention: self._attention,
             Recurrence: lambda kernel: kernel.step(self._weights, self._operands, self._target),
             Trees: lambda kernel: forest_step(kernel.forest, kernel.x, kernel.stores[0].target),
+            Routing: lambda kernel: kernel.step(),
+            ExpertMatMul: self._expert_matmul,
             RunningTotal: lambda kernel: kernel.step(),
             LowBitMatMul: lambda kernel: kernel.step(self._weights, self._operands, self._target),
         }
@@ -117,6 +121,13 @@ class Selector:
         return self._gemm(
             kernel.reshaped((1, batch * rows, columns)), self._operands.in_words(a, 1), b, b.array(), None
         )
+
+    def _expert_matmul(self, kernel: ExpertMatMul) -> GemmStep:
+        a, experts = kernel.a.through(kernel.a.strides.broadcast((1, *kernel.a.shape))), kernel.segments
+        arithmetic = Arithmetic(F32, kernel.weights.dtype)
+        vectors = choose_vectors(arithmetic, self._target, kernel.shape[2], 1, self._threads)
+        step = GemmStep(kernel.shape, kernel.stores, a, View.of(kernel.weights), a.shape[2], vectors, experts=experts)
+        return self._with_packed(step, kernel.weights, arithmetic, experts.experts)
 
     def _gemm(self, kernel: LoopKernel, a: View, b: View, weights: Array | None, pixels: Pixels | None) -> GemmStep:
         groups, taps = (pixels.groups, pixels.taps) if pixels else (1, 1)
@@ -253,7 +264,7 @@ def _overhangs(window: Window) -> bool:
 def _bytes_moved(kernel: LoopKernel, step: Step | None = None) -> Dim:
     """Each distinct element once, and packed weights in the type that they are stored in."""
     types = {view: view.dtype for view in (*kernel.reads(), *(store.target for store in kernel.stores))}
-    if isinstance(step, GemmStep):
+    if isinstance(step, GemmStep) and step.experts is None:
         types[kernel.operands()[1]] = step.b.dtype
     return sum(
         dims.product(f.extent for axis in view.strides.axes for f in axis if f.stride != 0) * dtype.itemsize

@@ -20,6 +20,7 @@ from clika_cpu.jit.low_bit.byte_rows import LONGEST_RUN, RecordFormat
 from clika_cpu.jit.low_bit.weights import BlockPanels, PanelReader
 from clika_cpu.jit.steps.lookahead import CACHE_LINE
 from clika_cpu.jit.steps.microkernel import panel_columns, panel_vectors
+from clika_cpu.jit.steps.routing import Segments
 from clika_cpu.jit.target import Target
 
 TILE_ROWS = 4
@@ -51,6 +52,7 @@ class ByteProductStep(Step):
     a: View
     records: View
     panels: BlockPanels
+    segments: Segments | None
 
     @property
     def name(self) -> str:
@@ -68,20 +70,26 @@ class _Emitter:
         self.steps, self.fields = self.format.run // 4, 8 // step.panels.bits
         self.sums = k.scratch(F32, STREAMS * BLOCK_ROWS * self.width)
         self.unpacked = k.scratch(U32, self.steps * self.width)
+        #: The serial of the first block of the matrix that this task uses.
+        self.origin: Index = 0
 
     def emit(self) -> None:
-        k, panels = self.k, self.panels
+        k, panels, segments = self.k, self.panels, self.step.segments
         rows, columns = k.dims(self.step.shape)
-        count, size = ceildiv(columns, self.width), columns * panels.depth * panels.bits // 8
+        panel_count, size = ceildiv(columns, self.width), columns * panels.depth * panels.bits // 8
         cycles = (rows + 3) * columns * panels.depth // (6 * self.lanes)
-        pieces, threads = ceildiv(rows, BLOCK_ROWS), k.threads_for(cycles)
+        pieces, threads = ceildiv(rows, BLOCK_ROWS) if segments is None else segments.count(k), k.threads_for(cycles)
         each = k.min(ceildiv(size * k.min(rows, BLOCK_ROWS), threads * TASK_BYTES), 16)
-        piece, part = k.task([pieces, parts := k.min(threads * each, count)], cycles)
+        piece, part = k.task([pieces, parts := k.min(threads * each, panel_count)], cycles)
         first = piece * BLOCK_ROWS
-        begin, end = (count * n // k.max(parts, 1) for n in (part, part + 1))
+        count = k.min(rows - first, BLOCK_ROWS)
+        if segments is not None:
+            expert, first, count = segments.claim(k, piece)
+            self.origin = expert * panel_count * panels.blocks
+        begin, end = (panel_count * n // k.max(parts, 1) for n in (part, part + 1))
         rounds = ceildiv(end - begin, STREAMS)
         for turn in k.loop(0, rounds):
-            self._round(first, k.min(rows - first, BLOCK_ROWS), begin + turn, end, rounds)
+            self._round(first, count, begin + turn, end, rounds)
 
     def _round(self, first: Index, count: Index, begin: Index, end: Index, spacing: Index) -> None:
         """Multiply `count` rows by the panels from `begin` to `end` that lie `spacing` apart."""
@@ -98,7 +106,7 @@ class _Emitter:
                 for part in k.loop(0, panels.block // run):
                     records = k.at(self.step.records, block * (panels.block // run) + part, first)
                     for panel, sums in each_panel():
-                        serial = panel * panels.blocks + block
+                        serial = self.origin + panel * panels.blocks + block
                         words = self.reader.word_place(serial, part * (run // panels.per_word))
                         self._fetch_ahead(words, serial)
                         self._add_run(serial, words, records, sums, 1 if is_single else count)
@@ -184,7 +192,8 @@ class _Emitter:
         with k.when(operations.across("add", sums.load(self.width) * 0.0).differs(0.0)):
             totals = [k.variable(k.constant(0, F32, self.lanes)) for _ in rounded]
             for depth in k.loop(0, panels.depth):
-                serial, x = panel * panels.blocks + depth // panels.block, k.at(self.step.a, row, depth).load()
+                serial = self.origin + panel * panels.blocks + depth // panels.block
+                x = k.at(self.step.a, row, depth).load()
                 words = reader.vectors(reader.word_place(serial, depth % panels.block // panels.per_word))
                 levels = reader.levels(words, reader.zeros(serial), depth % panels.per_word)
                 for total, level, scale in zip(totals, levels, reader.scales(serial), strict=True):

@@ -27,6 +27,7 @@ from clika_cpu.jit.steps.microkernel import (
     row_tiles,
     streamed,
 )
+from clika_cpu.jit.steps.routing import Segments
 
 # Up to this many rows decode the weights as they multiply. More rows share a decoded piece in scratch memory.
 FEW_ROWS = 4
@@ -42,6 +43,7 @@ class FloatProductStep(Step):
     stores: tuple[Store, ...]
     a: View
     panels: BlockPanels
+    segments: Segments | None
     #: What the operands are rounded to, where many rows share the decoded weights.
     products: np.dtype
 
@@ -65,15 +67,21 @@ class _Emitter:
         rows, columns = k.dims(step.shape)
         panels = ceildiv(columns, self.width)
         cycles = (rows + 1) * columns * (self.panels.depth // self.lanes)
-        pieces = k.max(ceildiv(rows, BLOCK_ROWS), k.min(ceildiv(k.threads_for(cycles), panels), rows // 16))
-        piece, panel = k.task([pieces, panels], cycles)
-        first, end = (rows * n // k.max(pieces, 1) for n in (piece, piece + 1))
-        for start in k.loop(0, (end - first) * self.width, self.width):
+        if step.segments is None:
+            pieces = k.max(ceildiv(rows, BLOCK_ROWS), k.min(ceildiv(k.threads_for(cycles), panels), rows // 16))
+            piece, panel = k.task([pieces, panels], cycles)
+            first, end = (rows * n // k.max(pieces, 1) for n in (piece, piece + 1))
+            serial, count = panel * self.panels.blocks, end - first
+        else:
+            segment, panel = k.task([step.segments.count(k), panels], cycles)
+            expert, first, count = step.segments.claim(k, segment)
+            serial = (expert * panels + panel) * self.panels.blocks
+        for start in k.loop(0, count * self.width, self.width):
             (self.sums + start).store(k.constant(0, F32, self.width))
-        for are_few in k.cases(end - first <= FEW_ROWS):
-            (self._decode_in_place if are_few else self._decode_ahead)(panel * self.panels.blocks, first, end - first)
+        for are_few in k.cases(count <= FEW_ROWS):
+            (self._decode_in_place if are_few else self._decode_ahead)(serial, first, count)
         for valid in panel_columns(k, panel, columns, self.width):
-            for row in k.loop(0, end - first):
+            for row in k.loop(0, count):
                 for start, mask in panel_vectors(k, valid, self.lanes):
                     sums = (self.sums + (row * self.width + start)).load(self.lanes)
                     finish(step.stores, [first + row, panel * self.width + start], sums, mask)

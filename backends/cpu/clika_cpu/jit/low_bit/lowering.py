@@ -10,8 +10,9 @@ from clika_cpu.jit.codegen.kernel import Step
 from clika_cpu.jit.codegen.values import F32, U8
 from clika_cpu.jit.low_bit.byte_product import ByteProductStep, record_format
 from clika_cpu.jit.low_bit.float_product import FloatProductStep
-from clika_cpu.jit.low_bit.weights import BlockMatrix, CodeBook
+from clika_cpu.jit.low_bit.weights import BlockMatrix, BlockPanels, CodeBook
 from clika_cpu.jit.operands import Operands
+from clika_cpu.jit.steps.routing import Segments
 from clika_cpu.jit.target import Target
 from clika_cpu.kernels.microsoft.bitsandbytes import CODE_BOOKS
 
@@ -56,17 +57,22 @@ class LowBitMatMul(LoopKernel):
     matrix: BlockMatrix
     #: Whether `a` may be rounded to int8.
     in_int8: bool
+    segments: Segments | None = None
 
     @property
     def flops(self) -> Dim:
         return 2 * dims.product(self.shape) * self.a.shape[1]
 
     def operands(self) -> list[View]:
-        return [self.a, *self.matrix.views()]
+        """Of experts' weights a run reads only some, so a profile does not count them."""
+        return [self.a, *self.matrix.views()] if self.segments is None else [self.a, self.segments.table]
+
+    def panels(self, weights: Weights, target: Target) -> BlockPanels:
+        return self.matrix.packed(weights, target, self.segments.experts if self.segments else 1)
 
     def step(self, weights: Weights, operands: Operands, target: Target) -> Step:
-        panels = self.matrix.packed(weights, target)
+        panels = self.panels(weights, target)
         if not self.in_int8:
-            return FloatProductStep(self.shape, self.stores, self.a, panels, target.product_type)
+            return FloatProductStep(self.shape, self.stores, self.a, panels, self.segments, target.product_type)
         records = operands.in_int8(self.a, record_format(panels, target))
-        return ByteProductStep(self.shape, self.stores, self.a, records, panels)
+        return ByteProductStep(self.shape, self.stores, self.a, records, panels, self.segments)

@@ -41,7 +41,7 @@ class BlockMatrix:
     def views(self) -> list[View]:
         return [View.of(self.words), View.of(self.scales)]
 
-    def packed(self, weights: Weights, target: Target, groups: int = 1) -> BlockPanels:
+    def packed(self, weights: Weights, target: Target, groups: int) -> BlockPanels:
         """Each of `groups` equal runs of columns starts a new panel."""
         vectors, blocks = next(iter(FLOATS.heights(target))), self.scales.shape[1]
         layout = groups, vectors * target.lanes

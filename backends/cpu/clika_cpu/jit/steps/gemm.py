@@ -23,6 +23,7 @@ from clika_cpu.jit.steps.microkernel import (
     streamed,
 )
 from clika_cpu.jit.steps.pixels import Pixels, PixelTable
+from clika_cpu.jit.steps.routing import SEGMENT_ROWS, Segments
 from clika_cpu.jit.subnormals import LIFT, SMALLEST_NORMAL
 from clika_cpu.jit.target import Target
 
@@ -89,6 +90,7 @@ class GemmStep(Step):
     lifted: bool = False
     #: Whether a sum of lifted weights that would be subnormal becomes zero.
     flushes: bool = False
+    experts: Segments | None = None
 
     @property
     def name(self) -> str:
@@ -120,7 +122,9 @@ class _Emitter:
         row_pointers = step.pixels.row_pointers if step.pixels else 1
         cached = BLOCK_BYTES // max(dims.nominal(step.depth) * step.a.dtype.itemsize, 1)
         rows = min(BLOCK_ROWS, BLOCK_POINTERS // row_pointers, cached if cached >= FEWEST_ROWS else BLOCK_ROWS)
-        self.block_rows = max(rows // self.height, 1) * self.height
+        self.block_rows = SEGMENT_ROWS if step.experts else max(rows // self.height, 1) * self.height
+        #: The rows of all tasks. With experts, a task's rows are cut at any place.
+        self.all_rows = None if step.experts else self.rows
         self.sums = k.scratch(arithmetic.sums, self.block_rows * self.width)
         self.table = k.scratch(I64, self.block_rows)
         self.pixel_table = PixelTable(k, step.pixels, step.a, self.block_rows) if step.pixels else None
@@ -145,6 +149,11 @@ class _Emitter:
         tiles = ceildiv(self.rows, self.height)
         all_panels = self.batch * self.groups * self.panels
         cycles = all_panels * (self.rows + 3) * (self.steps * self.taps + 4) * self.step.vectors // 2
+        if self.step.experts is not None:
+            segment, panel = k.task([self.step.experts.count(k), self.panels], cycles)
+            expert, first, count = self.step.experts.claim(k, segment)
+            self._panel(0, expert, panel, first, count, prefetch=True)
+            return
         # Tiles are dealt evenly to blocks, and to the parts of a block. Threads share a panel only if they must.
         wanted = k.tasks_for(cycles)
         spanning = is_resident and tiles >= wanted
@@ -167,7 +176,7 @@ class _Emitter:
 
     def _panel(self, batch: Index, group: Index, panel: Index, first: Index, count: Index, prefetch: bool) -> None:
         k, step = self.k, self.step
-        column = group * self.columns + panel * self.width
+        column = panel * self.width if step.experts else group * self.columns + panel * self.width
         if step.packed:
             weights = k.start(step.b) + (group * self.panels + panel) * self.panel_elements
         else:
@@ -182,7 +191,7 @@ class _Emitter:
             for top in k.loop(0, count, self.height):
                 tall = k.min(count - top, self.height)
                 sums = self.sums if self.is_one_pass else self.sums + top * self.width
-                for row, height in row_tiles(k, tall, self.height, self.rows):
+                for row, height in row_tiles(k, tall, self.height, self.all_rows):
                     tile = Tile(k, self.arithmetic, height, step.vectors)
                     for is_continued in k.cases(begin > 0):
                         if is_continued:

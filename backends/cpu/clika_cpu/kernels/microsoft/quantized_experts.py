@@ -13,7 +13,7 @@ from clika_cpu.kernels.microsoft.experts import Mixture, Projection, require_exp
 from clika_cpu.kernels.microsoft.small_floats import FLOAT4_VALUES, scaled_product
 from clika_cpu.kernels.refusals import lacking, only_attributes
 
-_OWN_ATTRIBUTES = (
+QUANTIZATION_ATTRIBUTES = (
     *("quant_type", "block_size", "weights_prepacked", "accuracy_level", "expert_weight_bits"),
     *(f"fc{layer}_expert_weight_bits" for layer in (1, 2, 3)),
 )
@@ -103,7 +103,7 @@ class Float8Weights:
 def _declines(node: Node) -> str | None:
     if node.attributes.get("quant_type", "int") == "int" and node.attributes.get("weights_prepacked") == 1:
         return "no support for weights_prepacked=1, which is a layout for one family of GPUs"
-    known = only_attributes(*attrs.fields_dict(Mixture), *_OWN_ATTRIBUTES)
+    known = only_attributes(*attrs.fields_dict(Mixture), *QUANTIZATION_ATTRIBUTES)
     return known(node) or lacking(inputs=_ACTIVATION_SCALES)(node)
 
 
