@@ -1,15 +1,26 @@
 """Check that unmodified ONNX Runtime clients give the same results on clika_core.ort: python ort_clients.py [NAME ...]
 
-In a virtual environment beside clika: pip install fastembed piper-tts magika rapidocr-onnxruntime faster-whisper
+In a virtual environment beside clika:
+    pip install fastembed piper-tts magika rapidocr-onnxruntime faster-whisper nudenet matplotlib
+    pip install optimum-onnx "sentence-transformers<6"
+To see that they do not need the real package, move it out of the environment, and give `--onnxruntime FOLDER`:
+    pip uninstall onnxruntime && pip install --no-deps --target FOLDER onnxruntime
+
 Each client runs in a process of its own on each runtime. The exit status is 1 if one fails or is past its tolerance.
 """
 
+import argparse
 import concurrent.futures
-import functools
+import importlib.util
 import multiprocessing
 import os
+import pickle
+import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -19,9 +30,16 @@ SENTENCES = ["The quick brown fox jumps over the lazy dog.", "Inference should b
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-def client(tolerance):
-    """Register a function that returns (what must be equal, numbers that must be close)."""
-    return lambda function: CLIENTS.setdefault(function.__name__, (function, tolerance))[0]
+class Client(NamedTuple):
+    #: It returns what must be equal, and numbers that must be close.
+    function: Callable
+    tolerance: float
+    #: Whether it runs in a spawned worker under the launcher, and not after `install()`.
+    launched: bool
+
+
+def client(tolerance, launched=False):
+    return lambda function: CLIENTS.setdefault(function.__name__, Client(function, tolerance, launched)).function
 
 
 @client(1e-4)
@@ -79,39 +97,99 @@ def faster_whisper():
     return chances.shape, chances
 
 
-def results_of(name, on_clika):
-    if on_clika:
+@client(1e-4)
+def optimum():
+    """A text classifier, which Optimum exports from PyTorch and checks on the runtime first."""
+    from optimum.onnxruntime import pipeline
+
+    classify = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    answers = [answer for ranking in classify(SENTENCES, top_k=None) for answer in ranking]
+    return [answer["label"] for answer in answers], [answer["score"] for answer in answers]
+
+
+@client(1e-4)
+def sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
+    vectors = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", backend="onnx").encode(SENTENCES)
+    return vectors.shape, vectors
+
+
+@client(1e-4, launched=True)
+def nudenet():
+    """It finds the face in matplotlib's portrait of Grace Hopper."""
+    from nudenet import NudeDetector
+
+    portrait = Path(importlib.util.find_spec("matplotlib").origin).parent / "mpl-data/sample_data/grace_hopper.jpg"
+    found = NudeDetector().detect(str(portrait))
+    return [(part["class"], part["box"]) for part in found], [part["score"] for part in found]
+
+
+def results_of(name):
+    """Also whether the real package was imported."""
+    exact, numbers = CLIENTS[name].function()
+    files = [Path(vars(module).get("__file__") or "") for module in list(sys.modules.values()) if module is not None]
+    is_real = any(file.name.startswith("onnxruntime_pybind11_state") and file.suffix != ".py" for file in files)
+    return is_real, exact, np.asarray(numbers, np.float64)
+
+
+def serve(name, way, path):
+    """The process of one client."""
+    if way == "install":
         import clika_core.ort
 
         clika_core.ort.install()
-    exact, numbers = CLIENTS[name][0]()
-    files = [getattr(module, "__file__", None) or "" for module in list(sys.modules.values())]
-    if any("onnxruntime" in Path(file).parts for file in files) == on_clika:
-        raise RuntimeError(f"the real onnxruntime was {'' if on_clika else 'not '}imported")
-    return exact, np.asarray(numbers, np.float64)
+    if way == "launcher":
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results = pool.submit(results_of, name).result()
+    else:
+        results = results_of(name)
+    Path(path).write_bytes(pickle.dumps(results))
 
 
-def check(name):
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        (expected, reference), (found, numbers) = pool.map(functools.partial(results_of, name), [False, True])
+def results_in_a_process(name, way, folder=None):
+    launcher = ["-m", "clika_core.ort"] if way == "launcher" else []
+    search_path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as temporary:
+        path = Path(temporary, "results")
+        command = [sys.executable, *launcher, __file__, "--serve", name, way, path]
+        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": search_path}, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"it failed ({way}):\n{done.stderr[-2000:]}")
+        is_real, exact, numbers = pickle.loads(path.read_bytes())
+    if is_real != (way == "reference"):
+        raise RuntimeError(f"the real onnxruntime was {'' if is_real else 'not '}imported ({way})")
+    return exact, numbers
+
+
+def check(name, folder):
+    way = "launcher" if CLIENTS[name].launched else "install"
+    found, numbers = results_in_a_process(name, way)
+    expected, reference = results_in_a_process(name, "reference", folder)
     if found != expected:
         return False, f"{found} in the place of {expected}"
     error = np.linalg.norm(numbers - reference) / np.linalg.norm(reference)
-    return error <= CLIENTS[name][1], f"relative error {error:.1e}"
+    return error <= CLIENTS[name].tolerance, f"relative error {error:.1e}, through {way}"
 
 
-def main(names):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(CLIENTS))
+    parser.add_argument("--onnxruntime", metavar="FOLDER", help="where the real package is, if it is not installed")
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        return serve(*arguments.serve)
     failures = 0
-    for name in names or CLIENTS:
+    for name in arguments.names:
         try:
-            same, details = check(name)
-        except Exception as error:
-            same, details = False, f"{type(error).__name__}: {error}"
-        print(f"{name:16}{'same' if same else 'DIFFERENT':11}{details}", flush=True)
+            same, details = check(name, arguments.onnxruntime)
+        except RuntimeError as error:
+            same, details = False, str(error)
+        print(f"{name:23}{'same' if same else 'DIFFERENT':11}{details}", flush=True)
         failures += not same
     return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

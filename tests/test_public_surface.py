@@ -31,6 +31,7 @@ MODULES = {
     "clika_core.ort": """ExecutionMode ExecutionOrder GraphOptimizationLevel IOBinding InferenceSession LoraAdapter
         ModelMetadata NodeArg OrtDevice OrtEpAssignedNode OrtEpAssignedSubgraph OrtExecutionProviderDevicePolicy
         OrtMemoryInfo OrtValue RunOptions SessionOptions capi disable_telemetry_events get_available_providers
+        enable_telemetry_events get_all_providers get_version_string
         get_device install preload_dlls set_default_logger_severity set_default_logger_verbosity transformers""",
     "clika_core.ray": "infer",
     "clika_core.text": "LanguageModel Reply Token",

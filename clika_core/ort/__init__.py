@@ -1,5 +1,6 @@
 """ONNX Runtime's Python API on clika: `import clika_core.ort as onnxruntime`, or call `install()`."""
 
+import os
 import sys
 
 from clika_core._errors import ClikaError, Status
@@ -15,12 +16,23 @@ from clika_core.ort._options import (
     RunOptions,
     SessionOptions,
 )
-from clika_core.ort._providers import OrtDevice, OrtMemoryInfo, get_available_providers, get_device
+from clika_core.ort._providers import OrtDevice, OrtMemoryInfo, get_all_providers, get_available_providers, get_device
 from clika_core.ort._session import InferenceSession
+from clika_core.ort._settings import (
+    VERSION,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    get_version_string,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
 from clika_core.ort._values import OrtValue
 
-#: The release of ONNX Runtime whose API this follows. Clients compare it.
-__version__ = "1.32.0"
+#: A folder with a module and a distribution that are both called onnxruntime.
+_SEARCH_PATH = os.path.join(os.path.dirname(__file__), "_search_path")
+
+__version__ = VERSION
 __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
@@ -40,8 +52,11 @@ __all__ = [
     "SessionOptions",
     "capi",
     "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
+    "get_version_string",
     "install",
     "preload_dlls",
     "set_default_logger_severity",
@@ -53,27 +68,14 @@ __all__ = [
 def install() -> None:
     """Make `import onnxruntime` give this package. Call it before importing the code that uses ONNX Runtime.
 
-    It holds for this process only. Raises FAILED_PRECONDITION if the real package is already imported.
+    `importlib.metadata` then finds a distribution of that name too. It holds for this process, and for the workers
+    that `multiprocessing` starts from it. Raises FAILED_PRECONDITION if the real package is already imported.
     """
     if sys.modules.get("onnxruntime") not in (None, sys.modules[__name__]):
         message = "the real onnxruntime is already imported: call install() before importing whatever uses it"
         raise ClikaError(Status.FAILED_PRECONDITION, message)
+    if _SEARCH_PATH not in sys.path:
+        sys.path.insert(0, _SEARCH_PATH)
     for name, module in list(sys.modules.items()):
         if name == __name__ or name.startswith(f"{__name__}."):
             sys.modules["onnxruntime" + name.removeprefix(__name__)] = module
-
-
-def disable_telemetry_events() -> None:
-    """There is nothing to disable: clika sends no telemetry."""
-
-
-def set_default_logger_severity(severity: int) -> None:
-    """There is nothing to set: clika keeps no log, and warns through Python's `warnings`."""
-
-
-def set_default_logger_verbosity(verbosity: int) -> None:
-    """There is nothing to set: clika keeps no log."""
-
-
-def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
-    """There is nothing to load ahead: each backend finds its own libraries."""

@@ -206,7 +206,10 @@ def _add_values(known: dict[str, OrtValue], names: Sequence[str], values: Sequen
 
 @attrs.define(kw_only=True, eq=False)
 class RunOptions(_Options):
-    """While `terminate` is set, no run with these options starts. The other fields can only be read back."""
+    """Setting `terminate`, from any thread, stops the runs with these options: they raise Fail until it is cleared.
+
+    The other fields can only be read back.
+    """
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False

@@ -56,6 +56,12 @@ def get_available_providers() -> list[str]:
     return list(dict.fromkeys([*map(provider_of, preferred), _CPU]))
 
 
+def get_all_providers() -> list[str]:
+    """One for each backend that has a device, the CPU last. Unlike `get_available_providers` it omits no slow one."""
+    others = [name for name in map(provider_of, installed().survey()[0]) if name != _CPU]
+    return list(dict.fromkeys([*others, _CPU]))
+
+
 def get_device() -> str:
     """Either "GPU", which clients take to mean that CUDA can be used, or "CPU"."""
     return "GPU" if f"CUDA{_SUFFIX}" in get_available_providers() else "CPU"

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import threading
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from clika_core._errors import ClikaError
+from clika_core._errors import ClikaError, Status
 from clika_core._runtime import tensors
+from clika_core._stopping import Stop
 from clika_core._types import ExecutionOptions
 from clika_core.ort import _descriptions as descriptions
 from clika_core.ort._binding import IOBinding
@@ -77,6 +78,10 @@ class InferenceSession:
     @functools.cached_property
     def _model_meta(self) -> ModelMetadata:
         return descriptions.metadata_of(self._graph.model)
+
+    @property
+    def _providers(self) -> list[str]:
+        return self.get_providers()
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that have no initializer, in order."""
@@ -156,10 +161,10 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Start `run` on another thread, and return. The inputs must not change until the run is done.
+        """Queue `run` for one of the session's threads, and return. The inputs must not change until it is done.
 
         That thread then calls `callback(results, user_data, "")`, or `callback([], user_data, message)` if the run
-        failed. Only a missing input raises here.
+        failed or was terminated. Only a missing input raises here. The process may exit before then.
         """
         names, feed = list(output_names or ()), dict(input_feed)
         if missing := self._missing(feed):
@@ -170,9 +175,13 @@ class InferenceSession:
                 results, message = self.run(names, feed, run_options), ""
             except Exception as error:  # Whatever went wrong, the caller is waiting for the callback.
                 results, message = [], f"{type(error).__name__}: {error}"
-            callback(results, user_data, message)
+            try:
+                callback(results, user_data, message)
+            except BaseException as error:  # The thread has other runs to serve.
+                sys.excepthook(type(error), error, error.__traceback__)
 
-        threading.Thread(target=work, name="clika run_async").start()
+        with translated():
+            self._graph._queue.put(work)
 
     def run_with_ort_values(
         self,
@@ -245,20 +254,23 @@ class InferenceSession:
         """Accepted. clika bounds its own cache of captured graphs, and binds none of them to a caller's buffers."""
 
     def _run(self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
-        if options is not None and options.terminate:
-            raise Fail("the run was not started, since its terminate flag is set")
         for name in names or ():
             if name not in self._positions:
                 raise InvalidArgument(f"the model has no output {name!r}; its outputs are {list(self._positions)}")
         device, profile = self._graph.device, self._profile
         given = self._optional_inputs | {name: unwrapped(value, device) for name, value in feed.items()}
+        run: Callable[[Any], list[Any]] = (
+            self._graph.run if profile is None else functools.partial(self._run_profiled, profile)
+        )
         try:
-            results = self._graph.run(given) if profile is None else self._run_profiled(given, profile)
+            results = run(given) if options is None else Stop(None, lambda: options.terminate).run(lambda: run(given))
         except ClikaError as error:
+            if error.code is Status.CANCELLED:
+                raise Fail("the run was stopped, since its terminate flag is set", error.code) from None
             raise translate(error, MissingInput if self._missing(feed) else InvalidArgument) from None
         return [results[self._positions[name]] for name in names] if names else results
 
-    def _run_profiled(self, given: Mapping[str, Any], profile: Profile) -> list[Any]:
+    def _run_profiled(self, profile: Profile, given: Mapping[str, Any]) -> list[Any]:
         start = profile.now()
         results = self._graph.run(given, options=_TRACED)
         profile.add_run(start, self._graph.executor.trace or {}, self.get_providers()[0])

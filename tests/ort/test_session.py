@@ -2,6 +2,8 @@
 
 import pickle
 import queue
+import sys
+import threading
 import warnings
 
 import numpy as np
@@ -9,9 +11,11 @@ import onnx
 import pytest
 from support.fake_device import fake_device
 from support.models import parse
+from support.stopping import FOR_EVER, counting_loop
 
 import clika_core as clika
 import clika_core.ort
+from clika_core._runtime import run_queue
 
 X = np.float32([[1, 2], [3, 4]])
 
@@ -175,6 +179,23 @@ def test_terminate(ort):
         ort.InferenceSession(model()).run(None, {"x": X}, options)
 
 
+@pytest.mark.parametrize("way", ["run", "run_async"])
+def test_terminate_stops_a_run_in_progress_and_the_session_serves_on(ort, way):
+    settings, options, messages = ort.SessionOptions(), ort.RunOptions(), queue.Queue()
+    settings.intra_op_num_threads, options.log_severity_level = 2, 4
+    session, x = ort.InferenceSession(counting_loop().SerializeToString(), settings), np.zeros(3, np.float32)
+    endless = {"x": x, "n": FOR_EVER}
+    threading.Timer(0.05, setattr, [options, "terminate", True]).start()
+    if way == "run":
+        with pytest.raises(ort.capi.onnxruntime_pybind11_state.Fail, match="terminate flag"):
+            session.run(None, endless, options)
+    else:
+        session.run_async(["y"], endless, lambda results, _, message: messages.put(message), None, options)
+        assert "terminate flag" in messages.get(timeout=60)
+    options.terminate = False
+    assert session.run(None, {"x": x, "n": np.array(2)}, options)[0].tolist() == [2, 2, 2]
+
+
 def test_providers(ort):
     assert ort.get_available_providers()[-1] == "CPUExecutionProvider"
     assert ort.get_device() == ("GPU" if "CUDAExecutionProvider" in ort.get_available_providers() else "CPU")
@@ -224,6 +245,21 @@ def test_run_async(ort):
         assert outcomes.get(timeout=60) == expected
     with pytest.raises(ValueError, match="'x'"):
         session.run_async(None, {}, done, None)
+
+
+def test_run_async_shares_a_few_threads_which_outlive_a_failing_callback(monkeypatch):
+    session, threads, failures = clika_core.ort.InferenceSession(model()), set(), queue.Queue()
+    monkeypatch.setattr(run_queue, "MOST_THREADS", 2)
+    monkeypatch.setattr(sys, "excepthook", lambda _, error, __: failures.put(error.args))
+
+    def done(results, number, message):
+        threads.add(threading.current_thread())
+        raise ValueError(number, results[0].tolist())
+
+    for number in range(50):
+        session.run_async(["y"], {"x": X + number}, done, number)
+    assert sorted(failures.get(timeout=60) for _ in range(50)) == [(n, (-X - n).tolist()) for n in range(50)]
+    assert len(threads) <= 2
 
 
 def test_descriptions_outlive_the_file(tmp_path):

@@ -1,5 +1,10 @@
-"""Where ONNX Runtime keeps its exception classes."""
+"""The inner modules of ONNX Runtime that clients import."""
 
-from clika_core.ort.capi import onnxruntime_pybind11_state
+from clika_core.ort.capi import (
+    _pybind_state,
+    build_and_package_info,
+    onnxruntime_inference_collection,
+    onnxruntime_pybind11_state,
+)
 
-__all__ = ["onnxruntime_pybind11_state"]
+__all__ = ["_pybind_state", "build_and_package_info", "onnxruntime_inference_collection", "onnxruntime_pybind11_state"]
