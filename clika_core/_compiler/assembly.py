@@ -80,7 +80,7 @@ class _PlanWriter:
         unchecked = {
             position: _form_of(value)
             for position, value in enumerate(inputs)
-            if value not in self._from_programs and None not in self._places[value]
+            if value not in self._from_programs and None not in self._places.get(value, ())
         }
         growing = {value for node in group for value in growing_stacks(node)}
         forms = (TensorForm(value.dtype, None) if value in growing else _form_of(value) for value in outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from clika_core._compiler import ordering
 from clika_core._compiler.assignment import Assigner, Assignment
@@ -30,6 +30,8 @@ class Schedule:
         self.groups: list[Group] = [tuple(group) for _, group in itertools.groupby(self.order, self._worker_of)]
         self._uses = Counter(value for node in self.order for value in (*node.inputs, *node.captures))
         self._uses.update(trace.outputs)
+        #: Values with a `content` that a partition's compiler has asked to get as inputs.
+        self.more_inputs: dict[Group, Sequence[Value]] = {}
 
     def compiler_of(self, group: Group) -> PartitionCompiler | None:
         assignment = self.assignments.get(group[0])
@@ -53,7 +55,7 @@ class Schedule:
             inputs = self.trace.inputs
         place = {value: position for position, value in enumerate(self.trace.outputs)}
         outputs = sorted((x for x in made if self._uses[x] > used[x]), key=lambda x: place.get(x, len(place)))
-        return inputs, outputs
+        return [*inputs, *self.more_inputs.get(group, ())], outputs
 
     def _worker_of(self, node: Node) -> Hashable:
         assignment = self.assignments.get(node) or Assignment(self._host, None)

@@ -11,6 +11,7 @@ from clika_core import _progress
 from clika_core._compiler import conditions
 from clika_core._compiler.assembly import assemble
 from clika_core._compiler.assignment import Assigner
+from clika_core._compiler.export.model import export
 from clika_core._compiler.half.placement import read_weights_as_stored
 from clika_core._compiler.partitioning import Group, Schedule
 from clika_core._compiler.toolchain import Toolchain
@@ -23,7 +24,7 @@ from clika_core._ir.observation import Observation
 from clika_core._ir.plan import Conditions, GiveUp, NoPlan, Plan, PlanStep, ProgramImage, Summary
 from clika_core._limits import MAX_TENSOR_BYTES
 from clika_core._plugins.calling import listed_nodes
-from clika_core._plugins.partitions import Partition, PartitionCompiler, Program
+from clika_core._plugins.partitions import NeedsMoreInputs, Partition, PartitionCompiler, Program
 from clika_core._printable import printable
 from clika_core._stopping import raise_if_stopped
 from clika_core._types import TensorSpec
@@ -129,12 +130,9 @@ def _compile_partitions(
     for number, (group, compiler) in enumerate(partitions, 1):
         _progress.reached(f"generating code for {len(group):,} nodes, part {number} of {len(partitions)}")
         raise_if_stopped()
-        device = schedule.assignments[group[0]].device
-        inputs, outputs = schedule.boundary(group)
-        partition = Partition(list(group), inputs, outputs, device, toolchain.options, toolchain.weights[device])
         culprit = f"compiler {compiler.name!r} of plugin {toolchain.plugins.owner(compiler)!r}"
         try:
-            programs[group] = _checked(compiler.compile(partition), compiler)
+            programs[group] = _checked(_compile_partition(schedule, group, compiler, toolchain), compiler)
         except (MemoryError, TooComplex):
             raise
         except Exception as error:
@@ -142,6 +140,22 @@ def _compile_partitions(
                 raise ClikaError(error.code, f"{error.message} (from {culprit})") from error
             failures.append(_Failure(compiler, group, f"{culprit} failed: {type(error).__name__}: {error}", error))
     return programs, failures
+
+
+def _compile_partition(
+    schedule: Schedule, group: Group, compiler: PartitionCompiler, toolchain: Toolchain
+) -> Program | ProgramImage:
+    device = schedule.assignments[group[0]].device
+
+    def partition() -> Partition:
+        inputs, outputs = schedule.boundary(group)
+        return Partition(list(group), inputs, outputs, device, toolchain.options, toolchain.weights[device], export)
+
+    try:
+        return compiler.compile(partition())
+    except NeedsMoreInputs as need:
+        schedule.more_inputs[group] = need.values
+    return compiler.compile(partition())
 
 
 def _checked(program: Program | ProgramImage, compiler: PartitionCompiler) -> Program | ProgramImage:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
+from clika_core._errors import ClikaError, Status
 from clika_core._ir.nodes import Node, Value
 from clika_core._ir.plan import ProgramImage
 from clika_core._plugins.placement import Device
 from clika_core._types import Array, CompileOptions
+
+if TYPE_CHECKING:
+    import onnx
 
 
 class Weights(Protocol):
@@ -37,6 +41,31 @@ class Partition:
     #: With `threads` resolved to a number.
     options: CompileOptions
     weights: Weights
+    #: Filled in by the compiler, so that this module needs neither it nor onnx.
+    _export: Callable[[Partition, int | None], onnx.ModelProto] = attrs.field(repr=False)
+
+    def to_onnx(self, opset: int | None = None) -> onnx.ModelProto:
+        """The partition as a valid model, whose inputs and outputs are the program's, in the same order.
+
+        Sizes that vary are named, and constants are initializers. Values with a `content` are computed from the inputs'
+        shapes. Where no input's shape holds a size, this call raises an error that clika catches: it calls `compile`
+        again with those values as further `inputs`. So call this method inside `compile`, and let its errors pass.
+
+        `opset` is the version of ONNX's own operators, from 11 up. By default it is the lowest from 18 up that can
+        express every node. A node that the opset cannot express is UNIMPLEMENTED, and so is one with a subgraph.
+        Operators of other domains stay as they are. A model past 2 GB cannot be serialized in one piece: save it with
+        `onnx.save_model(..., save_as_external_data=True)`.
+        """
+        return self._export(self, opset)
+
+
+class NeedsMoreInputs(ClikaError):
+    """Raised through `compile` by `Partition.to_onnx`, for values that it cannot compute from the inputs."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        advice = "call to_onnx inside compile, and let this error pass"
+        super().__init__(Status.FAILED_PRECONDITION, f"{values[0].name!r} must become an input: {advice}")
+        self.values = values
 
 
 @attrs.frozen

@@ -11,7 +11,9 @@ from support.model_files import write_network
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("guide", ["writing-a-backend", "conformance", "optimizing", "precision"])
+@pytest.mark.parametrize(
+    "guide", ["writing-a-backend", "wrapping-a-compiler", "conformance", "optimizing", "precision"]
+)
 def test_the_program_runs(guide, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_network()  # As model.onnx, for the programs that open one.
