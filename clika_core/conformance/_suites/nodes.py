@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import warnings
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from clika_core.conformance._suites import draws
 
 def as_given() -> Iterator[Case]:
     for name, operator, check in _sources():
-        yield Case(f"node/{name}", draws.promise_of(operator, check) or check, operator)
+        yield _case(f"node/{name}", operator, check)
 
 
 def with_constants() -> Iterator[Case]:
@@ -27,7 +28,18 @@ def with_constants() -> Iterator[Case]:
     for name, operator, given in _sources():
         for number, data in enumerate(given.data_sets):
             if check := _with_constants(given, data):
-                yield Case(f"constant/{name}{number or ''}", draws.promise_of(operator, check) or check, operator)
+                yield _case(f"constant/{name}{number or ''}", operator, check)
+
+
+def _case(name: str, operator: str, check: ExpectedOutputs) -> Case:
+    """A case counts as new if clika now asks less of a device for it, since an older list has it as a gap.
+
+    Edition 2 computes half-precision values in float32, and works out a Scan with no steps before the run.
+    """
+    data = check.data_sets[0]
+    types = {str(getattr(value, "dtype", "")) for value in (*data.inputs.values(), *data.outputs)}
+    asks_less = bool(types & {"float16", "bfloat16"}) or fnmatch.fnmatch(name, "*/linear_attention_*_length_0*")
+    return Case(name, draws.promise_of(operator, check) or check, operator, edition=2 if asks_less else 1)
 
 
 @functools.cache
