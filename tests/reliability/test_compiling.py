@@ -79,3 +79,17 @@ def compile_with_little_room(folder, has_llvm):
 @pytest.mark.parametrize("has_llvm", [False, True])
 def test_too_little_memory_is_an_error_that_passes(tmp_path, has_llvm):
     alone(compile_with_little_room, str(tmp_path), has_llvm)
+
+
+@pytest.mark.parametrize("package", ["clika_core", "clika_cpu"])
+def test_an_edit_to_either_package_compiles_again(compile_kernels, package, tmp_path, monkeypatch, request):
+    from clika_cpu.jit.image import cache
+
+    request.addfinalizer(cache._generator_version.cache_clear)
+    (source := tmp_path / "package" / "inner" / "module.py").parent.mkdir(parents=True)
+    for text, generated in (("a = 1", [0]), ("a = 2", [0]), ("a = 1", [])):
+        source.write_text(text)
+        cache._generator_version.cache_clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(sys.modules[package], "__path__", [str(tmp_path / "package")])
+            assert compile_kernels(1) == generated

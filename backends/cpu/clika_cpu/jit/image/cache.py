@@ -12,6 +12,8 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
+import clika_core
+import clika_cpu
 from clika_core.backend import DiskCache, hold_across_fork, raise_if_stopped
 from clika_cpu.jit.image import objects
 from clika_cpu.jit.target import Target
@@ -55,5 +57,11 @@ def object_files(generators: Mapping[str, Callable[[], str]], target: Target) ->
 
 @functools.cache
 def _generator_version() -> str:
-    sources = sorted([*(jit := Path(__file__).parent.parent).rglob("*.py"), jit.parent / "loader" / "layout.py"])
-    return llvmlite.__version__ + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    """The core shapes the code too: it describes the kernels, and rewrites their expressions and strides."""
+    digest = hashlib.sha256()
+    for package in (clika_core, clika_cpu):
+        # An installation without sources has its bytecode in their place.
+        folder = Path(*package.__path__)
+        for path in sorted(folder.rglob("*.py")) or sorted(folder.rglob("*.pyc")):
+            digest.update(path.read_bytes())
+    return f"{clika_core.__version__} {llvmlite.__version__} {llvm.llvm_version_info} {digest.hexdigest()}"
