@@ -32,7 +32,7 @@ from clika_core.loops import (
     rewrite,
     walk,
 )
-from clika_cpu.jit.codegen.kernel import Step, without_division
+from clika_cpu.jit.codegen.step_function import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
 from clika_cpu.jit.experts import ExpertMatMul
 from clika_cpu.jit.image.entries import Entry

@@ -8,7 +8,7 @@ import attrs
 
 from clika_core.backend import Node
 from clika_core.loops import Buffer, Dim
-from clika_cpu.jit.codegen.kernel import Step
+from clika_cpu.jit.codegen.step_function import Step
 
 
 @attrs.frozen

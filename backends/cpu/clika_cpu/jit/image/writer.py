@@ -22,7 +22,7 @@ import numpy as np
 from clika_core.backend import MAX_TENSOR_BYTES, Partition, ProgramImage, Value
 from clika_core.loops import Buffer, Dim, Signature, dims, plan_memory
 from clika_cpu.jit.codegen.function import module_text
-from clika_cpu.jit.codegen.kernel import Kernel, Step
+from clika_cpu.jit.codegen.step_function import Step, StepFunction
 from clika_cpu.jit.image import cache, scheduler
 from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.image.linker import Linker
@@ -85,10 +85,10 @@ def write_image(
 
 
 def source_of(step: Step, signature: Signature, target: Target) -> str:
-    step.emit(kernel := Kernel(signature, target))
-    text = module_text(kernel)
-    # A kernel and its values form cycles, which would hold the step's weights after the graph is closed.
-    vars(kernel).clear()
+    step.emit(function := StepFunction(signature, target))
+    text = module_text(function)
+    # A function and its values form cycles, which would hold the step's weights after the graph is closed.
+    vars(function).clear()
     return text
 
 

@@ -13,7 +13,7 @@ import attrs
 
 from clika_core.loops import Shape, Store, View
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, U8, U32, Index, Pointer, Value
 from clika_cpu.jit.low_bit.byte_dots import choose_dot
 from clika_cpu.jit.low_bit.byte_rows import LONGEST_RUN, RecordFormat
@@ -58,12 +58,12 @@ class ByteProductStep(Step):
     def name(self) -> str:
         return f"matmul.{self.panels.bits}bit.int8"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
 class _Emitter:
-    def __init__(self, step: ByteProductStep, k: Kernel) -> None:
+    def __init__(self, step: ByteProductStep, k: StepFunction) -> None:
         self.step, self.k, self.panels, self.lanes = step, k, step.panels, k.target.lanes
         self.reader, self.dot = PanelReader(k, step.panels), choose_dot(k.target, step.panels.bits)
         self.format, self.width = record_format(step.panels, k.target), self.reader.width

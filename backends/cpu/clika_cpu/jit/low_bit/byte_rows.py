@@ -6,7 +6,7 @@ import attrs
 
 from clika_core.loops import View
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, I8, I32, U8, Pointer
 from clika_cpu.jit.subnormals import SMALLEST_NORMAL
 
@@ -64,7 +64,7 @@ class ByteRowsStep(Step):
     def name(self) -> str:
         return "quantize"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         runs, rows, _ = k.dims(self.records.shape)
         for (group,) in k.units([ceildiv(rows, ROWS_TOGETHER)], rows * runs * RUN_CYCLES):
             first = group * ROWS_TOGETHER
@@ -72,7 +72,7 @@ class ByteRowsStep(Step):
                 for row in k.loop(first, k.min(first + ROWS_TOGETHER, rows)):
                     self._round(k, k.at(self.x, row, run * self.format.run), k.at(self.records, run, row))
 
-    def _round(self, k: Kernel, source: Pointer, record: Pointer) -> None:
+    def _round(self, k: StepFunction, source: Pointer, record: Pointer) -> None:
         x = source.load(self.format.run)
         # As integers, infinities and NaN are the largest magnitudes.
         largest = operations.across("max", x.bits_as(I32) & 0x7FFFFFFF).bits_as(F32)

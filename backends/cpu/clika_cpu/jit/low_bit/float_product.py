@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from clika_core.loops import Shape, Store, View
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import BF16, F32, U8, Index, Pointer, Value
 from clika_cpu.jit.low_bit.weights import BlockPanels, PanelReader
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, LONE_DISTANCE
@@ -51,12 +51,12 @@ class FloatProductStep(Step):
     def name(self) -> str:
         return f"matmul.{self.panels.bits}bit"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
 class _Emitter:
-    def __init__(self, step: FloatProductStep, k: Kernel) -> None:
+    def __init__(self, step: FloatProductStep, k: StepFunction) -> None:
         self.step, self.k, self.panels, self.lanes = step, k, step.panels, k.target.lanes
         self.reader = PanelReader(k, step.panels)
         self.width = self.reader.width

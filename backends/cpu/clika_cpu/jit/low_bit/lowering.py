@@ -6,7 +6,7 @@ import attrs
 
 from clika_core.backend import KernelSet, Node, Weights
 from clika_core.loops import Builder, Dim, LoopKernel, Tensor, View, dims
-from clika_cpu.jit.codegen.kernel import Step
+from clika_cpu.jit.codegen.step_function import Step
 from clika_cpu.jit.codegen.values import F32, U8
 from clika_cpu.jit.low_bit.byte_product import ByteProductStep, record_format
 from clika_cpu.jit.low_bit.float_product import FloatProductStep

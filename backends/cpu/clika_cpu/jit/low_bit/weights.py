@@ -9,7 +9,7 @@ import numpy as np
 
 from clika_core.backend import Array, Weights
 from clika_core.loops import View
-from clika_cpu.jit.codegen.kernel import Kernel
+from clika_cpu.jit.codegen.step_function import StepFunction
 from clika_cpu.jit.codegen.values import F32, I32, U8, U32, Index, Pointer, Value
 from clika_cpu.jit.steps.microkernel import FLOATS
 from clika_cpu.jit.target import Target
@@ -85,7 +85,7 @@ class BlockPanels:
 class PanelReader:
     """Loads from packed panels. A `serial` counts blocks through all panels."""
 
-    def __init__(self, k: Kernel, panels: BlockPanels) -> None:
+    def __init__(self, k: StepFunction, panels: BlockPanels) -> None:
         self._k, self._panels, self._lanes = k, panels, k.target.lanes
         self.width = panels.vectors * self._lanes
         self.words_per_block = panels.block // panels.per_word
@@ -126,7 +126,7 @@ class PanelReader:
         return ((field & (count - 1)).bits_as(I32) - zero).cast(F32)
 
 
-def _looked_up(k: Kernel, table: Sequence[float], field: Value) -> Value:
+def _looked_up(k: StepFunction, table: Sequence[float], field: Value) -> Value:
     """The entry that the low bits of each lane name, in a table whose length is a power of two."""
     if k.target.is_x86 and len(table) == field.lanes >= 8:
         # A permutation looks at the low bits only, so it masks and converts in one instruction.

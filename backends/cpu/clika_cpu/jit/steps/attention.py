@@ -14,7 +14,7 @@ import numpy as np
 from clika_core.loops import Expr, Shape, Store, View, accumulator, dims
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Variable
-from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv, finish
+from clika_cpu.jit.codegen.step_function import Point, Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import BF16, F32, Index, Pointer, Value
 from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, as_words, row_tiles, streamed
 
@@ -44,12 +44,12 @@ class AttentionStep(Step):
     def name(self) -> str:
         return "attention" if self.products == F32 else f"attention.{self.products}"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
 class _Emitter:
-    def __init__(self, step: AttentionStep, k: Kernel) -> None:
+    def __init__(self, step: AttentionStep, k: StepFunction) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
         self.arithmetic = Arithmetic(step.products, step.products)
         self.group, heights = self.arithmetic.group, self.arithmetic.heights(k.target)

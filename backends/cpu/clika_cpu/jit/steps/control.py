@@ -8,7 +8,7 @@ from __future__ import annotations
 import attrs
 
 from clika_core.loops import Shape, View
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv
 from clika_cpu.loader.layout import Outcome
 
 # Elements in one piece of a long row.
@@ -25,7 +25,7 @@ class Skip(Step):
     def name(self) -> str:
         return "branch"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         with k.when(self.condition is None or ~k.start(self.condition).load()):
             k.report(Outcome.JUMP)
 
@@ -43,7 +43,7 @@ class TripTest(Step):
     def name(self) -> str:
         return "loop"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         count = k.start(self.counter).load()
         if self.at_end:
             k.start(self.counter).store(count := count + 1)
@@ -63,7 +63,7 @@ class ResizeStacks(Step):
     def name(self) -> str:
         return "resize"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         count = k.start(self.counter).load()
         if self.room is None:
             k.report(Outcome.RESIZE, count)
@@ -88,7 +88,7 @@ class StackRow(Step):
     def shape(self) -> Shape:
         return self.row.shape
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         length, lanes = k.dim(self.shape[0]), k.target.lanes
         if isinstance(length, int):
             lanes = min(lanes, 1 << max(length - 1, 0).bit_length())

@@ -9,7 +9,7 @@ import numpy as np
 
 from clika_core.backend import Array
 from clika_core.loops import View
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F64, I32, I64, U8, Index, Pointer, Value
 from clika_cpu.kernels.ml.forest import Aggregate, Forest, Mode
 
@@ -86,7 +86,7 @@ class ForestStep(Step):
     def name(self) -> str:
         return "trees"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         (rows, targets), groups, lanes = k.dims(self.scores.shape), k.dim(self.groups.shape[0]), k.target.lanes // 2
         cycles = rows * groups * (TOGETHER * 2 * self.depth)
         blocks = k.min(k.max(ceildiv(rows, BLOCK_ROWS), 2 * k.threads_for(cycles)), rows)
@@ -108,7 +108,7 @@ class ForestStep(Step):
                     total = k.at(self.scores, row, start)
                     total.store(total.load(lanes, mask) + functools.reduce(Value.__add__, votes), mask)
 
-    def _walk(self, k: Kernel, group: Index, features: Pointer) -> list[Value]:
+    def _walk(self, k: StepFunction, group: Index, features: Pointer) -> list[Value]:
         """The leaf that the row reaches in each tree of the group."""
         *roots, depth = (k.at(self.groups, group, i).load().cast(I64) for i in range(TOGETHER + 1))
         walks, left = [k.variable(root) for root in roots], k.variable(depth)

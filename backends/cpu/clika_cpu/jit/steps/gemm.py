@@ -9,7 +9,7 @@ import attrs
 
 from clika_core.loops import Dim, Shape, Store, View, dims
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
 from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.steps.microkernel import (
@@ -97,7 +97,7 @@ class GemmStep(Step):
         kind = ("matmul" if self.pixels is None else "convolution") + ".narrow" * bool(self.dot_lanes)
         return kind if self.b.dtype == self.a.dtype and self.a.dtype.itemsize >= 4 else f"{kind}.{self.b.dtype}"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
@@ -106,7 +106,7 @@ def _scaled(columns: Columns, factor: float) -> Columns:
 
 
 class _Emitter:
-    def __init__(self, step: GemmStep, k: Kernel) -> None:
+    def __init__(self, step: GemmStep, k: StepFunction) -> None:
         self.step, self.k = step, k
         self.arithmetic = arithmetic = Arithmetic(step.a.dtype, step.b.dtype, step.dot_lanes)
         self.lanes = arithmetic.lanes(k.target)

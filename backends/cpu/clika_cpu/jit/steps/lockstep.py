@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from clika_cpu.jit.codegen.kernel import Kernel
+from clika_cpu.jit.codegen.step_function import StepFunction
 from clika_cpu.jit.codegen.values import Index, Pointer
 from clika_cpu.loader.layout import SPACING
 
@@ -14,7 +14,7 @@ def counter_words(members: int) -> int:
 
 
 def in_lockstep(
-    f: Kernel, counters: Pointer, own: Index, members: Index, rounds: Index
+    f: StepFunction, counters: Pointer, own: Index, members: Index, rounds: Index
 ) -> Iterator[tuple[Index, Index]]:
     """Loop over the rounds, and the shares of each that fall to this task. The `counters` start at zero.
 

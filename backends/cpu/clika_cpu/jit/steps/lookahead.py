@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from clika_cpu.jit.codegen.kernel import ceildiv
+from clika_cpu.jit.codegen.step_function import ceildiv
 from clika_cpu.jit.codegen.values import U8, Index, Pointer
 
 CACHE_LINE = 64

@@ -8,7 +8,7 @@ import attrs
 
 from clika_core.loops import REDUCTIONS, Expr, Loop, Shape, Store, Strides, canonical, dims, strides_in, walk
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv
+from clika_cpu.jit.codegen.step_function import Point, Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, F64, Index, Value
 
 # Elements in one piece of a long row.
@@ -35,12 +35,12 @@ class LoopStep(Step):
     def name(self) -> str:
         return "elementwise" if self.kept == len(self.shape) else "reduce"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
 class _Emitter:
-    def __init__(self, step: LoopStep, k: Kernel) -> None:
+    def __init__(self, step: LoopStep, k: StepFunction) -> None:
         self.step, self.k = step, k
         self.extents = k.dims(step.shape)
         self.parts = walk(store.value for store in step.stores)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import attrs
 
 from clika_core.loops import Shape, View, Window
-from clika_cpu.jit.codegen.kernel import Kernel
+from clika_cpu.jit.codegen.step_function import StepFunction
 from clika_cpu.jit.codegen.values import I64, U64, Index, Pointer, Value
 
 
@@ -37,7 +37,7 @@ class Pixels:
 class PixelTable:
     """The pointers of up to `rows` rows, tap after tap."""
 
-    def __init__(self, k: Kernel, pixels: Pixels, x: View, rows: int) -> None:
+    def __init__(self, k: StepFunction, pixels: Pixels, x: View, rows: int) -> None:
         self._k, self._pixels, self._x = k, pixels, x
         self._lanes = k.target.lanes // 2
         # The last vector of a line is stored whole, and the next line overwrites its surplus.

@@ -9,7 +9,7 @@ import attrs
 
 from clika_core.loops import View, dims
 from clika_cpu.jit.codegen import functions
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
 from clika_cpu.jit.steps.lockstep import in_lockstep
 from clika_cpu.jit.steps.microkernel import FLOATS, Tile, row_tiles
@@ -63,12 +63,12 @@ class RecurrentStep(Step):
     def name(self) -> str:
         return self.cell.value
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
 class _Emitter:
-    def __init__(self, step: RecurrentStep, k: Kernel) -> None:
+    def __init__(self, step: RecurrentStep, k: StepFunction) -> None:
         self.step, self.k, self.cell, self.lanes = step, k, step.cell, k.target.lanes
         self.steps, self.hidden = k.dim(step.gates.shape[0]), dims.static(step.results.shape[3])
         self.panels = -(-self.hidden // self.lanes)

@@ -10,7 +10,7 @@ import numpy as np
 
 from clika_core.backend import Array, KernelSet, Node, Weights
 from clika_core.loops import Builder, Dim, LoopKernel, Tensor, View, dims, product, where
-from clika_cpu.jit.codegen.kernel import Step
+from clika_cpu.jit.codegen.step_function import Step
 from clika_cpu.jit.codegen.values import F32, I64
 from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.steps.lockstep import counter_words

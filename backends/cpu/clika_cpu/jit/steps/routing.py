@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import attrs
 
 from clika_core.loops import Builder, Dim, LoopKernel, Strides, Tensor, View, dims
-from clika_cpu.jit.codegen.kernel import Kernel, Step
+from clika_cpu.jit.codegen.step_function import Step, StepFunction
 from clika_cpu.jit.codegen.values import F32, I32, I64, Index, Value
 
 #: An expert's rows are cut into segments of at most this many, which the threads share.
@@ -27,10 +27,10 @@ class Segments:
     table: View
     experts: int
 
-    def count(self, k: Kernel) -> Index:
+    def count(self, k: StepFunction) -> Index:
         return k.dim(self.table.shape[0])
 
-    def claim(self, k: Kernel, segment: Index) -> tuple[Value, Value, Value]:
+    def claim(self, k: StepFunction, segment: Index) -> tuple[Value, Value, Value]:
         """A row of the table. The task ends here if the segment is empty."""
         expert, first, count = (k.at(self.table, segment, field).load() for field in range(3))
         with k.when(count.equals(0)):
@@ -95,7 +95,7 @@ class RoutingStep(Step):
     def name(self) -> str:
         return "routing"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         routes, experts = self.routes, dims.static(self.logits.shape[1])
         tokens, choices = k.dims(routes.experts.shape)
         k.task([1], 0)
@@ -131,7 +131,7 @@ class RoutingStep(Step):
                 k.at(routes.slot_tokens, slot).store(k.value(token))
                 k.at(routes.slot_experts, slot).store(chosen)
 
-    def _best_key_below(self, k: Kernel, token: Index, bound: Value) -> Value:
+    def _best_key_below(self, k: StepFunction, token: Index, bound: Value) -> Value:
         """Keys order the experts as the numpy kernel does: by logit, with NaN highest, and then the last one first."""
         best = k.variable(0)
         for expert in k.loop(0, k.dim(self.logits.shape[1])):
@@ -142,6 +142,6 @@ class RoutingStep(Step):
             best.set(k.select(key < bound, k.max(key, best.get()), best.get()))
         return best.get()
 
-    def _set_segment(self, k: Kernel, segment: Index, *fields: Index) -> None:
+    def _set_segment(self, k: StepFunction, segment: Index, *fields: Index) -> None:
         for position, field in enumerate(fields):
             k.at(self.routes.segments, segment, position).store(k.value(field))

@@ -9,7 +9,7 @@ import attrs
 from clika_core.backend import KernelSet, Node
 from clika_core.loops import Builder, LoopKernel, Tensor, View, dims
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import BOOL
 
 lowering = KernelSet(family="kernel")
@@ -57,7 +57,7 @@ class RunningTotalStep(Step):
     def name(self) -> str:
         return "scan"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         (rows, length, columns), dtype = k.dims(self.totals.shape), self.totals.dtype
         lanes = 1 if self.totals.shape[2] == 1 else k.target.lanes
         vectors = ceildiv(columns, lanes)

@@ -10,7 +10,7 @@ import numpy as np
 
 from clika_core.loops import Shape, Store, View, Window, dims
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import Index, Pointer, Value
 
 # Neighbouring outputs that are computed together, sharing their loads and hiding each other's latency.
@@ -42,14 +42,14 @@ class WindowStep(Step):
     def name(self) -> str:
         return "pool" if self.weights is None else "depthwise" if self.members == 1 else "grouped"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         *lines, width, channels = k.dims(self.shape)
         taps = self.members * math.prod(window.size for window in self.windows)
         cycles = k.dim(dims.product(self.shape)) * (taps + 2) // k.target.lanes
         for *line, piece in k.units([*lines, ceildiv(width, PIECE_POSITIONS)], cycles):
             self._line(k, line, piece * PIECE_POSITIONS, k.min((piece + 1) * PIECE_POSITIONS, width), channels)
 
-    def _line(self, k: Kernel, line: Sequence[Index], start: Index, stop: Index, channels: Index) -> None:
+    def _line(self, k: StepFunction, line: Sequence[Index], start: Index, stop: Index, channels: Index) -> None:
         window, size, position = self.windows[-1], k.dim(self.x.shape[-2]), k.variable(start)
         with k.repeat() as leave_if:
             at = position.get()
@@ -68,7 +68,14 @@ class WindowStep(Step):
                 position.set(at + count)
 
     def _strip(
-        self, k: Kernel, line: Sequence[Index], left: Value, count: int, channel: Index, lanes: int, mask: Value | None
+        self,
+        k: StepFunction,
+        line: Sequence[Index],
+        left: Value,
+        count: int,
+        channel: Index,
+        lanes: int,
+        mask: Value | None,
     ) -> list[Value]:
         window, neutral = self.windows[-1], k.constant(operations.neutral(self.op, self.sums), self.sums, lanes)
         totals = [k.variable(neutral) for _ in range(count)]
@@ -90,7 +97,7 @@ class WindowStep(Step):
         return [total.get() for total in totals]
 
     def _rows(
-        self, k: Kernel, line: Sequence[Index], row: Pointer, taps: Index, axis: int
+        self, k: StepFunction, line: Sequence[Index], row: Pointer, taps: Index, axis: int
     ) -> Iterator[tuple[Pointer, Index]]:
         """Loop over the taps of all axes but the last that lie inside, giving each one's row and serial number."""
         if axis == len(line):
@@ -112,6 +119,6 @@ class WindowStep(Step):
         return total.f.fma(x, weight, total) if self.sums.kind == "f" else total + (x - self.padding) * weight
 
 
-def _taps_inside(k: Kernel, window: Window, first: Value, size: Index) -> tuple[Index, Index]:
+def _taps_inside(k: StepFunction, window: Window, first: Value, size: Index) -> tuple[Index, Index]:
     low, high = (k.min(ceildiv(k.max(edge - first, 0), window.dilation), window.size) for edge in (0, size))
     return low, high

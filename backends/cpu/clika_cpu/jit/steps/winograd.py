@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from clika_core.loops import Convolution, Dim, Shape, Store, View, Window, dims
-from clika_cpu.jit.codegen.kernel import Kernel, Step, ceildiv, finish, product
+from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish, product
 from clika_cpu.jit.codegen.values import BF16, BOOL, F32, I64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, Lookahead
@@ -99,12 +99,12 @@ class WinogradStep(Step):
         kind = "winograd." + "x".join(str(tile.outputs) for tile in self.input.tiles)
         return kind if self.weights.dtype == F32 else f"{kind}.{self.weights.dtype}"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
 class _Emitter:
-    def __init__(self, step: WinogradStep, k: Kernel) -> None:
+    def __init__(self, step: WinogradStep, k: StepFunction) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
         self.tiles, self.windows = step.input.tiles, step.input.windows
         self.channels, self.filters = dims.static(step.input.x.shape[-1]), dims.static(step.shape[-1])

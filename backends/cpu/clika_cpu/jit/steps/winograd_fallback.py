@@ -15,7 +15,7 @@ import attrs
 
 from clika_core.loops import Shape, View, Window, dims
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, ceildiv
+from clika_cpu.jit.codegen.step_function import StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, I32, I64, U64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, streamed
@@ -39,7 +39,7 @@ class TiledInput:
     windows: tuple[Window, ...]
     tiles: tuple[CookToom, ...]
 
-    def pixel(self, k: Kernel, corner: Sequence[Index], distances: Sequence[Index]) -> Pointer:
+    def pixel(self, k: StepFunction, corner: Sequence[Index], distances: Sequence[Index]) -> Pointer:
         """The channels of the pixel so many taps from the start of a tile's first window, along each axis."""
         origin = [at - k.dim(window.before) for at, window in zip(corner[1:], self.windows, strict=True)]
         shifts = [distance * window.dilation for distance, window in zip(distances, self.windows, strict=True)]
@@ -48,7 +48,7 @@ class TiledInput:
         pixel = k.at(self.x, corner[0], *origin) + k.offset(self.x.strides.axes[1:], shifts)
         return k.pointer(k.select(inside, pixel.address, k.start(self.zeros).address), self.x.dtype)
 
-    def outputs(self, k: Kernel, corner: Sequence[Index], shape: Shape) -> Iterator[list[Index]]:
+    def outputs(self, k: StepFunction, corner: Sequence[Index], shape: Shape) -> Iterator[list[Index]]:
         """Loop over the outputs of a tile that lie within `shape`, giving each one's place in the tile."""
         axes = zip(corner[1:], k.dims(shape[1:-1]), self.windows, self.tiles, strict=True)
         return _nested(k, [k.min(ceildiv(k.max(size - at, 0), w.dilation), t.outputs) for at, size, w, t in axes])
@@ -61,7 +61,7 @@ class RangeTest:
     among which NaN is the highest. A few probe pixels, seen while the input is transformed, clear most tiles.
     """
 
-    def __init__(self, k: Kernel, tiled: TiledInput, gains: View) -> None:
+    def __init__(self, k: StepFunction, tiled: TiledInput, gains: View) -> None:
         self._k, self._tiled, self._gains = k, tiled, gains
         zero = k.constant(0, I32, k.target.lanes)
         self._loudest, self._quietest_probe = k.variable(zero), k.variable(k.constant(_MAGNITUDE_BITS, I32))
@@ -134,7 +134,13 @@ def _probes(tiles: Sequence[CookToom]) -> list[int]:
 
 
 def convolve_directly(
-    k: Kernel, tiled: TiledInput, corner: Sequence[Index], weights: View, panel: Index, vectors: int, results: Pointer
+    k: StepFunction,
+    tiled: TiledInput,
+    corner: Sequence[Index],
+    weights: View,
+    panel: Index,
+    vectors: int,
+    results: Pointer,
 ) -> None:
     """A tile's outputs for one panel of `weights`, which `packing.panels` laid out, one after another in `results`."""
     arithmetic = Arithmetic(F32, weights.dtype)
@@ -163,7 +169,7 @@ def flat_position(place: Sequence[Index], extents: Sequence[int]) -> Index:
     return position
 
 
-def _nested(k: Kernel, counts: Sequence[Index]) -> Iterator[list[Index]]:
+def _nested(k: StepFunction, counts: Sequence[Index]) -> Iterator[list[Index]]:
     """A loop for each count, one inside another."""
     if not counts:
         yield []

@@ -33,10 +33,10 @@ class Step(abc.ABC):
     def name(self) -> str: ...
 
     @abc.abstractmethod
-    def emit(self, k: Kernel) -> None: ...
+    def emit(self, k: StepFunction) -> None: ...
 
 
-class Kernel(Function):
+class StepFunction(Function):
     """`kernel(arguments, task, scratch)` does one task.
 
     Task -1 asks for their count, which is negated if they are not worth sharing among threads.
@@ -187,7 +187,7 @@ def _own_copy(known: dict[Expr, Value]) -> dict[Expr, Value]:
 class Point:
     """A vector of `lanes` positions along `axis`, from `coordinates` on. What does not vary along it stays scalar."""
 
-    k: Kernel
+    k: StepFunction
     coordinates: Sequence[Index]
     axis: int
     lanes: int
@@ -285,6 +285,6 @@ def finish(
     stores: Sequence[Store], coordinates: Sequence[Index], result: Value, mask: Value | None, aligned: bool = True
 ) -> None:
     """Apply a kernel's epilogue to one vector of its results along the last axis."""
-    assert isinstance(result.f, Kernel)
+    assert isinstance(result.f, StepFunction)
     known = {accumulator(result.dtype): result}
     Point(result.f, coordinates, len(coordinates) - 1, result.lanes, mask, known, aligned).store(stores)
