@@ -9,7 +9,6 @@ import os
 import secrets
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -155,10 +154,8 @@ class Layout:
         file.seek(0)
         file.write(fields + hashlib.sha256(fields + head).digest())
         file.seek(0)
-        with ThreadPoolExecutor(1) as waiter:
-            flushed = waiter.submit(os.fsync, file.fileno())
-            Archive(file).check_whole()
-            flushed.result()
+        os.fsync(file.fileno())
+        Archive(file).check_whole()
 
     def _chunks(self) -> Iterator[Array]:
         """The file in whole, aligned chunks, which the system then keeps in huge pages. The buffer is reused."""
