@@ -63,19 +63,21 @@ FAMILIES = {
     "ernie": ("ernie4_5", HEADS, "int4"),
     "gemma": ("gemma", HEADS, "int4"),
     "gemma2": ("gemma2", WINDOWS | {"tie_word_embeddings": False}, "int4"),
-    "gemma3": ("gemma3_text", WINDOWS | {"rope_local_base_freq": 1e4}, "int4"),
-    "gemma4": ("gemma4_unified", WINDOWS | {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}, "int4"),
     "gpt_oss": ("gpt_oss", WINDOWS | LOCAL_EXPERTS, "fp32"),
     "granite": ("granite", {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1}, "int4"),
-    "granite_moe": ("granitemoehybrid", LOCAL_EXPERTS | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"}, "int4"),
+    "granite_moe": (
+        "granitemoehybrid",
+        LOCAL_EXPERTS | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"},
+        "int4",
+    ),
     "hunyuan": ("hunyuan_v1_dense", HEADS, "int4"),
     "lfm2": ("lfm2", CONVOLUTIONS, "fp32"),
     "lfm2_moe": ("lfm2_moe", CONVOLUTIONS | EXPERTS | {"num_dense_layers": 1}, "int4"),
-    "mistral": ("mistral", {"sliding_window": 16}, "int4"),
+    "mistral": ("mistral", {"sliding_window": None}, "int4"),
     "nemotron": ("nemotron", {}, "int4"),
     "olmo": ("olmo", {}, "int4"),
     "phi": ("phi", {"num_key_value_heads": 4}, "int4"),
-    "phi3_long": ("phi3", {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}, "int4"),
+    "phi3_long": ("phi3", {"original_max_position_embeddings": 128, "rope_parameters": LONG_ROPE}, "int4"),
     "qwen2": ("qwen2", {}, "fp32"),
     "qwen3": ("qwen3", HEADS, "int4"),
     "qwen3_5": ("qwen3_5", LINEAR_ATTENTION, "int4"),
@@ -83,7 +85,7 @@ FAMILIES = {
     "qwen3_vl": ("qwen3_vl", HEADS | {"rope_parameters": IMAGE_ROPE | {"mrope_section": [6, 5, 5]}}, "int4"),
 }
 #: The builder reads these families only from a checkpoint that also sees images.
-WITH_VISION = ("gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen3_vl")
+WITH_VISION = ("qwen3_5", "qwen3_5_moe", "qwen3_vl")
 SMALL_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
 
 
@@ -100,7 +102,9 @@ def convert(source, folder, precision):
 def random_decoder(folder, kind, fields, precision):
     torch.manual_seed(0)
     if kind in WITH_VISION:
-        config = transformers.AutoConfig.for_model(kind, text_config=fields | SPECIAL_TOKENS, vision_config=SMALL_VISION)
+        config = transformers.AutoConfig.for_model(
+            kind, text_config=fields | SPECIAL_TOKENS, vision_config=SMALL_VISION
+        )
         net = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         config = transformers.AutoConfig.for_model(kind, **fields | SPECIAL_TOKENS)

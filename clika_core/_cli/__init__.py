@@ -10,6 +10,7 @@ import typer
 from clika_core import __version__
 from clika_core._cli.bench import bench
 from clika_core._cli.cache import cache
+from clika_core._cli.chat import chat
 from clika_core._cli.compare import compare
 from clika_core._cli.compile import compile
 from clika_core._cli.conformance import conformance
@@ -30,7 +31,8 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, run, devices, inspect, bench, profile, optimize, quantize, compare, compile, cache, conformance):
+_COMMANDS = demo, run, chat, devices, inspect, bench, profile, optimize, quantize, compare, compile, cache, conformance
+for command in _COMMANDS:
     app.command()(with_option_groups(command))
 
 

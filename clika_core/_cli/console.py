@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,11 +21,18 @@ from clika_core._printable import printable
 _T = TypeVar("_T")
 # So that a table in a file or a pipe keeps each row on one line.
 _UNBOUNDED_WIDTH = 10_000
+_TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PATIENCE_SECONDS = 1
 
 
 def say(text: object = "") -> None:
     print(_writable(text, sys.stdout))
+
+
+def say_part(text: str) -> None:
+    """Print a part of a model's own text at once. Tabs, line breaks and the joiners inside emoji stay as they are."""
+    harmless = _TERMINAL_CODES.sub(lambda code: printable(code[0]), text)
+    print(_encodable(harmless, sys.stdout), end="", flush=True)
 
 
 def complain(kind: str, message: str) -> None:
@@ -91,8 +99,12 @@ def size(count: float) -> str:
 
 
 def _writable(text: object, stream: TextIO) -> str:
+    return _encodable(printable(text), stream)
+
+
+def _encodable(text: str, stream: TextIO) -> str:
     encoding = stream.encoding or "utf-8"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _strict(facts: Any) -> Any:

@@ -5,8 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from clika_core._cli import decoders
 from clika_core._cli.console import print_json, print_table, say, size, working
-from clika_core._cli.options import AsJson, Compiled, DeviceName, Model, RuntimeOptions
+from clika_core._cli.options import AsJson, Compiled, DeviceName, ModelOrFolder, RuntimeOptions, Variant
 from clika_core._errors import ClikaError, Status
 from clika_core._frontend.files.traversal import graphs_within, tensors_of
 from clika_core._onnx_model import OnnxModel
@@ -18,9 +19,16 @@ _FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_v
 _LONGEST_TEXT = 200
 
 
-def inspect(source: Model, device: DeviceName = "cpu", compiled: Compiled = False, as_json: AsJson = False) -> None:
+def inspect(
+    source: ModelOrFolder,
+    device: DeviceName = "cpu",
+    file: Variant = None,
+    compiled: Compiled = False,
+    as_json: AsJson = False,
+) -> None:
     """Show a model's metadata, inputs, outputs, operators and parameters, and what a device would not support."""
-    model = RuntimeOptions(device).open(source, compiled).model
+    path = decoders.model_file(source, file)
+    model = RuntimeOptions(device).open(path, compiled).model
     # The compiled form has the local functions inlined, so it counts the operators that really run.
     with model.compile(CompileOptions(cpu_fallback=False, jit=False)).to(device) as graph:
         facts = {name: getattr(model, name) for name in _FIELDS}
@@ -35,6 +43,8 @@ def inspect(source: Model, device: DeviceName = "cpu", compiled: Compiled = Fals
             if error.code is not Status.UNIMPLEMENTED:
                 raise
             facts["unsupported"] = error.message
+        if not compiled and decoders.is_decoder(source, path, model):
+            facts["decoder"] = decoders.describe(path, graph)
     if as_json:
         print_json(facts)
     else:
@@ -67,9 +77,11 @@ def _print(facts: dict[str, Any], model: OnnxModel) -> None:
     print_table(["", ""], [(name, text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)) for name, text in rows])
     for title, specs in ("input", model.inputs()), ("output", model.outputs()):
         say()
-        print_table(
-            [title, "type"], [(spec.name, str(spec).removeprefix(f"{printable(spec.name)}: ")) for spec in specs]
-        )
+        ports = [(spec.name, str(spec).removeprefix(f"{printable(spec.name)}: ")) for spec in specs]
+        print_table([title, "type"], decoders.by_layer(ports) if "decoder" in facts else ports)
+    if "decoder" in facts:
+        say()
+        print_table(["decoder", ""], decoders.description_rows(facts["decoder"]))
     say()
     print_table(["operator", ">count"], facts["operators"].items())
     say()

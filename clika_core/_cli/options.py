@@ -19,6 +19,12 @@ from clika_core._types import PRECISIONS, CompileOptions
 _runtime_option = functools.partial(typer.Option, rich_help_panel="Runtime")
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://ORG/REPO/PATH.onnx.")]
+ModelOrFolder = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file or a language model's folder, on disk or at hf://ORG/REPO.")
+]
+Variant = Annotated[
+    str | None, typer.Option("--file", metavar="NAME", help="Which of a folder's ONNX files, such as model_q4.onnx.")
+]
 Compiled = Annotated[
     bool,
     typer.Option("--compiled", help="MODEL is a file from `clika compile`. It holds machine code: trust it first."),

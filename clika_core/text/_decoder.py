@@ -8,9 +8,8 @@ import numpy as np
 
 import clika_core as clika
 from clika_core.text import _structure
-from clika_core.text._errors import invalid
 from clika_core.text._folder import Folder
-from clika_core.text._ports import ROLES, carried_outputs, empty_cache, no_decoder
+from clika_core.text._ports import Ports, empty_cache, no_decoder
 from clika_core.text._settings import Settings
 
 Array = np.ndarray[Any, Any]
@@ -40,55 +39,40 @@ class Decoder:
             if error.message.startswith("last_position names"):
                 raise no_decoder(label, f"it has no output {logits!r}") from None
             raise
-        specs = {spec.name: spec for spec in graph.inputs()}
-        self._carried = carried_outputs(graph.input_names, graph.output_names, names)
-        self._roles = {role: specs[names.get(role, role)] for role in ROLES if names.get(role, role) in specs}
-        self._logits = [name for name in graph.output_names if name not in self._carried.values()].index(logits)
         self._embedder = None
-        if "inputs_embeds" in specs and (file := folder.embedder()):
+        if "inputs_embeds" in graph.input_names and (file := folder.embedder()):
             self._embedder = clika.load(folder.source(file), device, **options)
-        self._embedded = specs.keys() & (self._embedder.output_names if self._embedder else ())
-        self._check_inputs(settings)
+        embedded = self._embedder.output_names if self._embedder else ()
+        self.ports = ports = Ports(graph.inputs(), graph.outputs(), names, embedded)
+        if obstacle := ports.obstacle(needs_cache=not settings.is_causal):
+            raise no_decoder(label, obstacle)
+        self._logits = [spec.name for spec in ports.results].index(logits)
+        self._first_values = first_values(graph, ports, settings)
 
-        model, ids = graph.model, self._roles.get("input_ids")
-        self.empty_caches = {
-            name: empty_cache(specs[name], _structure.head_size(model, name) or settings.head_size)
-            for name in self._carried
-        }
+        model, ids = graph.model, ports.roles.get("input_ids")
         self.context_length = settings.context_length
-        width = (graph.outputs()[graph.output_names.index(logits)].dims or [-1])[-1]
-        sizes = [width, ids and _structure.vocabulary_size(model, ids.name), settings.vocabulary_size]
+        width = (ports.results[self._logits].dims or [-1])[-1]
+        sizes = [ids and _structure.vocabulary_size(model, ids.name), width, settings.vocabulary_size]
         self.vocabulary_size: int | None = next((size for size in sizes if size and size > 0), None)
         self.switch_length = _structure.switch_length(model)
         self.takes_single_tokens = bool(ids and ids.dims and ids.dims[-1] == 1)
         #: A prompt may be cut, and a prefix reused, only at the multiples of this.
         self.grain = 1
-        if "use_cache_branch" in self._roles or not self._carried:
+        if "use_cache_branch" in self.ports.roles or not self.ports.carried:
             self.grain = (
                 _WHOLE_PROMPT  # The branch with a cache was often traced for one token, and has no causal mask.
             )
         elif _structure.quantizes_whole_runs(model):
             self.grain = _FIXED_GRAIN
 
-    def _check_inputs(self, settings: Settings) -> None:
-        known = {*self._carried, *(spec.name for spec in self._roles.values()), *self._embedded}
-        if unknown := [name for name in self.graph.input_names if name not in known]:
-            raise no_decoder(self.label, f"it has the input {unknown[0]!r}, which is neither tokens nor a cache")
-        if "input_ids" not in self._roles and not self._embedded:
-            raise no_decoder(self.label, "it has no input 'input_ids'")
-        if not self._carried and not settings.is_causal:
-            raise no_decoder(self.label, "it has no cache of past keys and values")
-        if (ids := self._roles.get("input_ids")) and ids.dims and max(ids.dims) > 1:
-            raise invalid(f"{self.label} was exported for one size only ({ids}): export it with dynamic axes")
-
     def new_state(self) -> clika.State | None:
         """None for a graph without a cache, which reads the whole text for each token."""
-        return self.graph.new_state(self._carried, self.empty_caches) if self._carried else None
+        return self.graph.new_state(self.ports.carried, self._first_values) if self.ports.carried else None
 
     def run(self, pieces: Sequence[Piece]) -> list[Array]:
         """Advance each state, all in one step. Gives the logits of each piece's last token."""
         feeds = [self._feeds(piece) for piece in pieces]
-        if len(pieces) == 1 or not self._carried:
+        if len(pieces) == 1 or not self.ports.carried:
             results = [self.graph.run(inputs, state=piece.state) for inputs, piece in zip(feeds, pieces, strict=True)]
         else:
             results = self.graph.run_many(feeds, [piece.state for piece in pieces])  # type: ignore[misc]
@@ -100,14 +84,27 @@ class Decoder:
             self._embedder.close()
 
     def _feeds(self, piece: Piece) -> dict[str, Array]:
-        feeds = {spec.name: _filled(role, spec, piece) for role, spec in self._roles.items()}
+        feeds = {spec.name: filled(role, spec, piece) for role, spec in self.ports.roles.items()}
         if self._embedder:
             outputs = self._embedder.run([np.array([piece.ids], self._embedder.inputs()[0].dtype)])
-            feeds |= {n: x for n, x in zip(self._embedder.output_names, outputs, strict=True) if n in self._embedded}
+            feeds |= {
+                n: x for n, x in zip(self._embedder.output_names, outputs, strict=True) if n in self.ports.embedded
+            }
         return feeds
 
 
-def _filled(role: str, spec: clika.TensorSpec, piece: Piece) -> Array:
+def first_values(graph: clika.ModelGraph, ports: Ports, settings: Settings) -> dict[str, Array] | None:
+    """What the caches start with. None if the graph itself tells all their sizes."""
+    try:
+        if ports.carried:
+            graph.new_state(ports.carried).close()
+    except clika.ClikaError:
+        return {name: empty_cache(ports.inputs[name], settings.head_size) for name in ports.carried}
+    return None
+
+
+def filled(role: str, spec: clika.TensorSpec, piece: Piece) -> Array:
+    """The input of a role, for running a piece."""
     count, end = len(piece.ids), piece.start + len(piece.ids)
     if role == "input_ids":
         return np.array([piece.ids], spec.dtype)

@@ -13,8 +13,11 @@ from clika_core import ClikaError, Status
 from clika_core.text._errors import import_extra, invalid, not_found
 
 HUB_SCHEME = "hf://"
+#: A repository, or a path in it without an extension.
+_HUB_FOLDER = re.compile(r"hf://((models|datasets|spaces)/)?[^/]+/[^/]+(/[^.]*)?")
 #: Without `file`, the first of these that a folder has is run.
 _USUAL_FILES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
+_COMPANION_SUFFIXES = (".json", ".jinja", "merges.txt")
 #: Exporters put the ONNX files at most this many folders below the configuration.
 _DEEPEST = 2
 
@@ -53,6 +56,11 @@ class Folder:
         """The file with the embeddings of a decoder that lacks its own; of the same variant, if there is one."""
         variant = re.sub(r"^(decoder_)?model(_merged)?", "", posixpath.basename(self.model))
         return self._nearest(f"embed_tokens{variant}") or self._nearest("embed_tokens.onnx")
+
+    def companions(self) -> list[str]:
+        """The configuration and tokenizer files that belong to the model."""
+        names = {posixpath.basename(name) for name in self._names if name.endswith(_COMPANION_SUFFIXES)}
+        return sorted(name for name in names if self._nearest(name) and not name.endswith(".index.json"))
 
     def text(self, name: str) -> str | None:
         """The file of this name that is nearest to the model. None if there is none."""
@@ -144,6 +152,13 @@ class _HubFolder(Folder):
         except Exception as error:
             reason = " ".join(str(error).split())
             raise ClikaError(Status.UNAVAILABLE, f"cannot download {self.label}: {reason}") from error
+
+
+def is_folder(source: str) -> bool:
+    """Whether a path or an address names a folder, and not one file."""
+    if source.startswith(HUB_SCHEME):
+        return _HUB_FOLDER.fullmatch(source) is not None and not source.endswith(".onnx")
+    return os.path.isdir(os.path.expanduser(source))
 
 
 def open_folder(source: str | os.PathLike[str], file: str | os.PathLike[str] | None) -> Folder:

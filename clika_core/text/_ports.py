@@ -1,7 +1,7 @@
 """What each input and output of a decoder is for."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,42 @@ def no_decoder(label: str, reason: str) -> ClikaError:
     return invalid(f"{label} is not a decoder that generates text: {reason}")
 
 
-def carried_outputs(inputs: Sequence[str], outputs: Sequence[str], configured: Mapping[str, str]) -> dict[str, str]:
-    """For each input that is a cache, the output that holds its next value."""
+class Ports:
+    """`configured` has the model's own name for any role. `embedded` are the inputs that another graph computes."""
+
+    def __init__(
+        self,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        configured: Mapping[str, str],
+        embedded: Collection[str] = (),
+    ) -> None:
+        self.inputs = {spec.name: spec for spec in inputs}
+        self.embedded = self.inputs.keys() & embedded
+        self.roles = {role: self.inputs[name] for role in ROLES if (name := configured.get(role, role)) in self.inputs}
+        #: For each input that is a cache, the output that holds its next value.
+        self.carried = _carried_outputs([*self.inputs], [spec.name for spec in outputs], configured)
+        #: The outputs of a run with a state.
+        self.results = [spec for spec in outputs if spec.name not in self.carried.values()]
+        self.logits = next((spec for spec in self.results if spec.name == configured.get("logits", "logits")), None)
+
+    def obstacle(self, *, needs_cache: bool = True) -> str | None:
+        """Why these are not the ports of a decoder that can generate."""
+        known = {*self.carried, *(spec.name for spec in self.roles.values()), *self.embedded}
+        if self.logits is None:
+            return "it has no output 'logits'"
+        if unknown := [name for name in self.inputs if name not in known]:
+            return f"it has the input {unknown[0]!r}, which is neither tokens nor a cache"
+        if "input_ids" not in self.roles and not self.embedded:
+            return "it has no input 'input_ids'"
+        if needs_cache and not self.carried:
+            return "it has no cache of past keys and values"
+        if (ids := self.roles.get("input_ids")) and ids.dims and max(ids.dims) > 1:
+            return f"it was exported for one size only ({ids})"
+        return None
+
+
+def _carried_outputs(inputs: Sequence[str], outputs: Sequence[str], configured: Mapping[str, str]) -> dict[str, str]:
     carried = {}
     for name in inputs:
         guesses = [name.replace("past_key_values", "present"), name.replace("past", "present")]

@@ -1,4 +1,4 @@
-"""Static int8 quantization from sample inputs, giving standard QDQ ONNX."""
+"""Quantization: static int8 from sample inputs, and dynamic int8 or 4 bits from the weights alone."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,30 +10,50 @@ import clika_core as clika
 from clika_core.backend import invalid, unsupported
 from clika_core.transform import Transform, rewrite
 from clika_transforms._qdq import Quantizer, Ranges
+from clika_transforms._weight_formats import Blockwise, DynamicInt8
+from clika_transforms._weight_layers import WeightFormat, WeightQuantizer
+from clika_transforms.remove_dead_code import remove_dead_code
 
 __all__ = ["calibrate", "int8_transform", "quantize"]
 
 #: The first in which a DequantizeLinear may have a scale for each channel.
 _PER_CHANNEL_OPSET = 13
+_FORMATS = ("int8", "int8-dynamic", "int4")
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
-def quantize(model: Any, samples: Iterable[Mapping[str, Any]]) -> clika.OnnxModel:
-    """A quantized copy of an `OnnxModel`, or of a source that opens as one. Each sample is a dict of inputs."""
+def quantize(
+    model: Any, samples: Iterable[Mapping[str, Any]] = (), *, to: str = "int8", block_size: int = 32
+) -> clika.OnnxModel:
+    """A quantized copy of an `OnnxModel`, or of a source that opens as one.
+
+    `to="int8"` gives QDQ ONNX, calibrated on the samples, each a dict of inputs. "int8-dynamic" and "int4" quantize
+    only weights, and need no samples. `block_size` 4-bit weights share a scale.
+    """
+    if to not in _FORMATS:
+        raise invalid(f"the format must be one of {', '.join(_FORMATS)}, not {to!r}")
+    if block_size not in _BLOCK_SIZES:
+        raise invalid(f"the block size must be one of {', '.join(map(str, _BLOCK_SIZES))}, not {block_size!r}")
     if not isinstance(model, clika.OnnxModel):
         model = clika.OnnxModel.open(model)
     with model.compile() as graph:
         graph.optimize()
         optimized = clika.OnnxModel.from_graph(graph)
-        graph.finalize()
-        transform = int8_transform(calibrate(graph, samples))
+        if to == "int8":
+            transform = int8_transform(calibrate(graph.finalize(), samples))
+        else:
+            transform = _weight_transform(Blockwise(block_size) if to == "int4" else DynamicInt8())
     with optimized.compile() as graph:
-        graph.transforms.insert(0, transform)
+        # Folding would give an embedding its own copy of the weights that it shares with the output layer.
+        others = graph.transforms if to == "int8" else [remove_dead_code]
+        graph.transforms = [transform, *others]
         report = graph.optimize()
         if error := report.failures.get(transform.name):
             raise error
         if not report.changes[transform.name]:
+            layers = "Conv, Gemm or MatMul" if to == "int8" else "Gemm or MatMul"
             raise invalid(
-                "nothing to quantize: expected a Conv, Gemm or MatMul with constant float32 weights and a finite "
+                f"nothing to quantize: expected a {layers} with constant float32 weights and a finite "
                 "input, found none (weights that are listed among the graph's inputs are not constant)"
             )
         return clika.OnnxModel.from_graph(graph)
@@ -68,6 +88,15 @@ def int8_transform(ranges: Ranges) -> Transform:
         return rewrite(model, quantizer)
 
     return Transform(quantize_int8.__name__, quantize_int8)
+
+
+def _weight_transform(form: WeightFormat) -> Transform:
+    def quantize_weights(model: ir.Model) -> bool:
+        if model.opset_imports.get("", 0) < form.least_opset:
+            _raise_opset(model)
+        return rewrite(model, WeightQuantizer(model, form), "Gather", "Gemm", "MatMul")
+
+    return Transform(quantize_weights.__name__, quantize_weights)
 
 
 def _raise_opset(model: ir.Model) -> None:
