@@ -77,7 +77,7 @@ class Target:
 
     @property
     def is_zen(self) -> bool:
-        """AMD's cores read a stream fastest with no hints, and keep a whole part of a panel in their first cache."""
+        """AMD's cores fetch long streams well by themselves, and keep a whole part of a panel in their first cache."""
         return self.cpu.startswith("znver")
 
     def has(self, *features: str) -> bool:

@@ -237,9 +237,9 @@ class Pointer:
             name = self._masked("store", "scatter", value.lanes)
             self.f.call(name, None, value, self._unaligned, self._mask(mask, value.lanes))
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. Any address is safe."""
-        self.f.call("llvm.prefetch.p0", None, self, "i32 0", "i32 2", "i32 1")
+    def prefetch(self, level: int = 2) -> None:
+        """Into that level of the cache. Any address is safe."""
+        self.f.call("llvm.prefetch.p0", None, self, "i32 0", f"i32 {4 - level}", "i32 1")
 
     def atomic_load(self) -> Value:
         return self.f.emit(I64, 1, f"load atomic i64, {self} acquire, align 8")

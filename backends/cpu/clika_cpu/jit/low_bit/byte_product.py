@@ -6,35 +6,38 @@ row's result does not depend on the tile that it falls in.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 
 from clika_core.loops import Shape, Store, View
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
-from clika_cpu.jit.codegen.values import F32, U8, U32, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import F32, U32, Index, Pointer, Value
 from clika_cpu.jit.low_bit.byte_dots import choose_dot
 from clika_cpu.jit.low_bit.byte_rows import LONGEST_RUN, RecordFormat
 from clika_cpu.jit.low_bit.weights import BlockPanels, PanelReader
-from clika_cpu.jit.steps.lookahead import CACHE_LINE
 from clika_cpu.jit.steps.microkernel import panel_columns, panel_vectors
 from clika_cpu.jit.steps.routing import Segments
+from clika_cpu.jit.steps.streams import Round, count_parts, fetch_ahead, rounds
 from clika_cpu.jit.target import Target
 
 TILE_ROWS = 4
 #: The rows of one task. Their sums stay in the first-level cache.
 BLOCK_ROWS = 64
-#: The panels that a task reads side by side. One core gets more from memory in a few streams than in one.
-STREAMS = 4
-#: How far ahead of its use each stream is fetched, in bytes.
-DISTANCE = 1024
-#: A task of few rows reads at least this many bytes of weights, since each starts its streams anew.
-TASK_BYTES = 256 << 10
+#: The panels that a task reads side by side. Their scales are as many streams again.
+STREAMS = 2
 
-#: For each vector of a panel, its codes at one step of four along the depth.
-Codes = Callable[[int], Sequence[Value]]
+
+class _Weights(NamedTuple):
+    """One run of one panel, with an item for each vector. `codes` takes a step of four along the depth."""
+
+    codes: Callable[[int], Sequence[Value]]
+    scales: Sequence[Value]
+    zeros: Sequence[Value] | None
 
 
 def record_format(panels: BlockPanels, target: Target) -> RecordFormat:
@@ -78,97 +81,97 @@ class _Emitter:
         rows, columns = k.dims(self.step.shape)
         panel_count, size = ceildiv(columns, self.width), columns * panels.depth * panels.bits // 8
         cycles = (rows + 3) * columns * panels.depth // (6 * self.lanes)
-        pieces, threads = ceildiv(rows, BLOCK_ROWS) if segments is None else segments.count(k), k.threads_for(cycles)
-        each = k.min(ceildiv(size * k.min(rows, BLOCK_ROWS), threads * TASK_BYTES), 16)
-        piece, part = k.task([pieces, parts := k.min(threads * each, panel_count)], cycles)
+        pieces = ceildiv(rows, BLOCK_ROWS) if segments is None else segments.count(k)
+        parts = count_parts(k, panel_count, size * k.min(rows, BLOCK_ROWS), cycles)
+        piece, part = k.task([pieces, parts], cycles)
         first = piece * BLOCK_ROWS
         count = k.min(rows - first, BLOCK_ROWS)
         if segments is not None:
             expert, first, count = segments.claim(k, piece)
             self.origin = expert * panel_count * panels.blocks
-        begin, end = (panel_count * n // k.max(parts, 1) for n in (part, part + 1))
-        rounds = ceildiv(end - begin, STREAMS)
-        for turn in k.loop(0, rounds):
-            self._round(first, count, begin + turn, end, rounds)
+        for turn in rounds(k, panel_count, part, parts, STREAMS):
+            for is_single in k.cases(k.value(count).equals(1)):
+                if is_single:
+                    self._single_row(first, turn.padded(STREAMS))
+                else:
+                    self._several_rows(first, count, turn)
+            for stream in k.loop(0, turn.count):
+                self._finish(turn.panel(stream), self.sums + stream * count * self.width, first, count)
 
-    def _round(self, first: Index, count: Index, begin: Index, end: Index, spacing: Index) -> None:
-        """Multiply `count` rows by the panels from `begin` to `end` that lie `spacing` apart."""
+    def _runs(self, first: Index) -> Iterator[tuple[Index, Index, Pointer]]:
+        """Loop over the depth. Each run has a block, its first word in that block, and the first row's record."""
         k, panels, run = self.k, self.panels, self.format.run
-        streams = ceildiv(end - begin, spacing)
+        for block in k.loop(0, panels.blocks):
+            for part in k.loop(0, panels.block // run):
+                records = k.at(self.step.records, block * (panels.block // run) + part, first)
+                yield block, part * (run // panels.per_word), records
 
-        def each_panel() -> Iterator[tuple[Index, Pointer]]:
-            return ((begin + i * spacing, self.sums + i * count * self.width) for i in k.loop(0, streams))
+    def _single_row(self, row: Index, panels: Sequence[Index]) -> None:
+        """One tile spans all the panels, and its sums stay in registers."""
+        k, count = self.k, len(panels) * self.width
+        sums, starts = k.local(F32, count), range(0, count, self.lanes)
+        for start in starts:
+            (sums + start).store(k.constant(0, F32, self.lanes))
+        origins = [self.origin + panel * self.panels.blocks for panel in panels]
+        for block, word, record in self._runs(row):
+            self._add_tile([record], [self._weights(origin + block, word) for origin in origins], sums)
+        for start in starts:
+            (self.sums + start).store((sums + start).load(self.lanes))
 
-        for start in k.loop(0, streams * count * self.width, self.width):
+    def _several_rows(self, first: Index, count: Index, turn: Round) -> None:
+        k, size = self.k, self.format.size
+        for start in k.loop(0, turn.count * count * self.width, self.width):
             (self.sums + start).store(k.constant(0, F32, self.width))
-        for is_single in k.cases(k.value(count).equals(1)):
-            for block in k.loop(0, panels.blocks):
-                for part in k.loop(0, panels.block // run):
-                    records = k.at(self.step.records, block * (panels.block // run) + part, first)
-                    for panel, sums in each_panel():
-                        serial = self.origin + panel * panels.blocks + block
-                        words = self.reader.word_place(serial, part * (run // panels.per_word))
-                        self._fetch_ahead(words, serial)
-                        self._add_run(serial, words, records, sums, 1 if is_single else count)
-        for panel, sums in each_panel():
-            self._finish(panel, sums, first, count)
-
-    def _fetch_ahead(self, words: Pointer, serial: Index) -> None:
-        size = 4 * self.width * self.steps // self.fields
-        for line in range(0, size, CACHE_LINE):
-            (words.to(U8) + (DISTANCE + line)).prefetch()
-        (self.reader.scale_place(serial).to(U8) + DISTANCE // 4).prefetch()
-
-    def _add_run(self, serial: Index, words: Pointer, records: Pointer, sums: Pointer, count: Index) -> None:
-        k, reader = self.k, self.reader
-        scales, zeros = reader.scales(serial), reader.zeros(serial)
-
-        def from_words(step: int) -> list[Value]:
-            vectors = reader.vectors(words + step // self.fields * self.width)
-            return [self.dot.codes(word, step % self.fields, self.panels.bits) for word in vectors]
-
-        def from_scratch(step: int) -> list[Value]:
-            return reader.vectors(self.unpacked + step * self.width)
-
-        def add_tile(row: Index, height: int, codes: Codes) -> None:
-            rows = [records + row * self.format.size + i * self.format.size for i in range(height)]
-            self._add_tile(rows, codes, scales, zeros, sums + row * self.width)
-
         whole = count - count % TILE_ROWS
-        for has_tiles in k.cases(whole > 0):
-            if has_tiles:
-                for step in range(self.steps):
-                    for j, codes in enumerate(from_words(step)):
-                        (self.unpacked + (step * self.width + j * self.lanes)).store(codes)
-                for row in k.loop(0, whole, TILE_ROWS):
-                    add_tile(row, TILE_ROWS, from_scratch)
-        for row in k.loop(whole, count):
-            add_tile(row, 1, from_words)
+        for block, word, records in self._runs(first):
+            for stream in k.loop(0, turn.count):
+                serial = self.origin + turn.panel(stream) * self.panels.blocks + block
+                weights = self._unpacked(self._weights(serial, word))
+                sums = self.sums + stream * (count * self.width)
+                for start, stop, height in (0, whole, TILE_ROWS), (whole, count, 1):
+                    for row in k.loop(start, stop, height):
+                        top = records + row * size
+                        self._add_tile([top + i * size for i in range(height)], [weights], sums + row * self.width)
 
-    def _add_tile(
-        self,
-        records: Sequence[Pointer],
-        codes: Codes,
-        scales: Sequence[Value],
-        zeros: Sequence[Value] | None,
-        sums: Pointer,
-    ) -> None:
+    def _weights(self, serial: Index, word: Index) -> _Weights:
+        """A run of one panel, from that word of that block on."""
+        reader, place = self.reader, self.reader.word_place(serial, word)
+        fetch_ahead(place, 4 * self.width * self.steps // self.fields)
+        fetch_ahead(reader.scale_place(serial), self.width * self.panels.scales.dtype.itemsize, slower=4)
+        words = functools.cache(lambda number: reader.vectors(place + number * self.width))
+
+        def codes(step: int) -> list[Value]:
+            return [self.dot.codes(word, step % self.fields, self.panels.bits) for word in words(step // self.fields)]
+
+        return _Weights(codes, reader.scales(serial), reader.zeros(serial))
+
+    def _unpacked(self, weights: _Weights) -> _Weights:
+        """With a byte for each code, in scratch memory."""
+        for step in range(self.steps):
+            for j, codes in enumerate(weights.codes(step)):
+                (self.unpacked + (step * self.width + j * self.lanes)).store(codes)
+        return weights._replace(codes=lambda step: self.reader.vectors(self.unpacked + step * self.width))
+
+    def _add_tile(self, records: Sequence[Pointer], panels: Sequence[_Weights], sums: Pointer) -> None:
+        """Add one run to the sums of these rows and panels."""
         k, dot, lanes = self.k, self.dot, self.lanes
+        scales = [scale for weights in panels for scale in weights.scales]
+        zeros = [zero - dot.shift for weights in panels for zero in weights.zeros or ()]
 
         def offsets(record: Pointer) -> list[Value]:
             total = self.format.sum(record).load().spread(lanes)
-            return [total] * len(scales) if zeros is None else [(zero - dot.shift) * total for zero in zeros]
+            return [zero * total for zero in zeros] or [total] * len(scales)
 
         totals: list[list] = [[dot.begin(offset) for offset in offsets(record)] for record in records]
         for step in range(self.steps):
-            vectors = codes(step)
+            vectors = [vector for weights in panels for vector in weights.codes(step)]
             for line, record in zip(totals, records, strict=True):
                 activations = dot.activations(record, step, lanes)
                 line[:] = (dot.add(total, vector, activations) for total, vector in zip(line, vectors, strict=True))
         for i, (line, record) in enumerate(zip(totals, records, strict=True)):
             factor = self.format.scale(record).load()
             for j, (total, offset, scale) in enumerate(zip(line, offsets(record), scales, strict=True)):
-                place = sums + (i * self.width + j * lanes)
+                place = sums + (i * len(scales) + j) * lanes
                 place.store(k.fma(dot.end(total, offset).cast(F32), scale * factor, place.load(lanes)))
 
     def _finish(self, panel: Index, sums: Pointer, first: Index, count: Index) -> None:

@@ -14,9 +14,8 @@ import numpy as np
 
 from clika_core.loops import Shape, Store, View
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
-from clika_cpu.jit.codegen.values import BF16, F32, U8, Index, Pointer, Value
+from clika_cpu.jit.codegen.values import BF16, F32, Index, Pointer, Value
 from clika_cpu.jit.low_bit.weights import BlockPanels, PanelReader
-from clika_cpu.jit.steps.lookahead import CACHE_LINE, LONE_DISTANCE
 from clika_cpu.jit.steps.microkernel import (
     FLOATS,
     Arithmetic,
@@ -28,6 +27,7 @@ from clika_cpu.jit.steps.microkernel import (
     streamed,
 )
 from clika_cpu.jit.steps.routing import Segments
+from clika_cpu.jit.steps.streams import fetch_ahead
 
 # Up to this many rows decode the weights as they multiply. More rows share a decoded piece in scratch memory.
 FEW_ROWS = 4
@@ -137,7 +137,6 @@ class _Emitter:
         zeros = reader.zeros(serial)
         for word in k.loop(0, reader.words_per_block):
             place = reader.word_place(serial, word)
-            for line in () if k.target.is_zen else range(0, 4 * self.width, CACHE_LINE):
-                (place.to(U8) + (LONE_DISTANCE + line)).prefetch()
+            fetch_ahead(place, 4 * self.width)
             words = reader.vectors(place)
             yield word * per_word, [reader.levels(words, zeros, position) for position in range(per_word)]

@@ -24,6 +24,7 @@ from clika_cpu.jit.steps.microkernel import (
 )
 from clika_cpu.jit.steps.pixels import Pixels, PixelTable
 from clika_cpu.jit.steps.routing import SEGMENT_ROWS, Segments
+from clika_cpu.jit.steps.streams import count_parts, fetch_ahead, rounds
 from clika_cpu.jit.subnormals import LIFT, SMALLEST_NORMAL
 from clika_cpu.jit.target import Target
 
@@ -44,6 +45,8 @@ SHORT_TAP_ROWS = 8
 WIDE_COLUMNS = 128
 # What it costs to add up a vector's lanes and finish that one result, in multiplications.
 DOT_OVERHEAD = 16
+# A single row reads up to this many panels side by side.
+STREAMS = 4
 
 
 def prefers_dots(target: Target, columns: int, depth: int, taps: int) -> bool:
@@ -154,6 +157,10 @@ class _Emitter:
             expert, first, count = self.step.experts.claim(k, segment)
             self._panel(0, expert, panel, first, count, prefetch=True)
             return
+        if self.step.packed and not is_resident and self._may_stream():
+            with k.when(k.value(self.rows).equals(1)):
+                self._single_row(weights, cycles)
+                k.give(0)
         # Tiles are dealt evenly to blocks, and to the parts of a block. Threads share a panel only if they must.
         wanted = k.tasks_for(cycles)
         spanning = is_resident and tiles >= wanted
@@ -173,6 +180,40 @@ class _Emitter:
         prefetch = self.step.packed and not is_resident
         for panel in k.loop(0, each):
             self._panel(batch, group, sweep * each + panel, first, end - first, prefetch)
+
+    def _may_stream(self) -> bool:
+        """Whether this may be a plain product of a single row of floats."""
+        step = self.step
+        is_plain = step.a.dtype == F32 and not (step.pixels or step.dot_lanes or step.lifted)
+        return is_plain and (not isinstance(self.rows, int) or self.rows == 1)
+
+    def _single_row(self, size: Index, cycles: Index) -> None:
+        """One tile spans several panels, which gives it more streams, and enough sums to hide their latency."""
+        k, step = self.k, self.step
+        streams, parts = (
+            min(STREAMS, k.target.registers // 2 // step.vectors),
+            count_parts(k, self.panels, size, cycles),
+        )
+        (part,) = k.task([parts], cycles)
+        for turn in rounds(k, self.panels, part, parts, streams):
+            panels = [k.start(step.b) + panel * self.panel_elements for panel in turn.padded(streams)]
+            tile, columns = Tile(k, self.arithmetic, 1, streams * step.vectors), self._side_by_side(panels)
+            row, stride = k.at(step.a, 0, 0), self._depth_stride()
+            whole = self.steps - self.steps % 2
+            for first in k.loop(0, whole, 2):
+                for panel in panels:
+                    fetch_ahead(panel + first * self.step_elements, 2 * self.step_elements * step.b.dtype.itemsize)
+                tile.add(first, 2, [row], stride, columns)
+            for last in k.loop(whole, self.steps):
+                tile.add(last, 1, [row], stride, columns)
+            tile.store(self.sums, self.width)
+            for stream in k.loop(0, turn.count):
+                panel = turn.panel(stream)
+                self._finish(self.sums + stream * self.width, 0, panel, panel * self.width, 0, 1)
+
+    def _side_by_side(self, panels: Sequence[Pointer]) -> Columns:
+        sources = [streamed(self.arithmetic, panel, self.step.vectors) for panel in panels]
+        return lambda at: [vector for source in sources for vector in source(at)]
 
     def _panel(self, batch: Index, group: Index, panel: Index, first: Index, count: Index, prefetch: bool) -> None:
         k, step = self.k, self.step
@@ -247,7 +288,7 @@ class _Emitter:
     def _rows(self, batch: Index, first: Index, row: Index, height: int, segment: Index) -> tuple[list[Pointer], Index]:
         k, a = self.k, self.step.a
         tap, piece = k.unravel(segment, [self.taps, self.pieces])
-        stride = k.dim(a.strides.axes[-1][0].stride * self.arithmetic.group if a.strides.axes[-1] else 0)
+        stride = self._depth_stride()
         offset = piece * self.segment_steps * stride
         if self.pixel_table is not None:
             return self.pixel_table.rows(row, height, tap, offset), stride
@@ -255,6 +296,10 @@ class _Emitter:
             return [k.pointer(self.table[row + i], a.dtype) + offset for i in range(height)], stride
         top = k.at(a, batch, first + row) + offset
         return [top + k.offset(a.strides.axes[1:], [i]) for i in range(height)], stride
+
+    def _depth_stride(self) -> Index:
+        factors = self.step.a.strides.axes[-1]
+        return self.k.dim(factors[0].stride * self.arithmetic.group if factors else 0)
 
     def _ahead(self, weights: Pointer, begin: Index, end: Index, tiles: Index) -> Lookahead:
         start, stop = (weights + segment * self.segment_steps * self.step_elements for segment in (begin, end))

@@ -20,11 +20,7 @@ class Lookahead:
         self._f = f = start.f
         self._step_bytes, self._tiles = step_bytes, tiles
         self._pace = ceildiv(step_bytes, f.max(tiles, 1))
-        lone = start.to(U8)
-        if f.target.is_zen:
-            self._pace = f.select(tiles > 1, self._pace, 0)
-        else:
-            lone += LONE_DISTANCE
+        lone = start.to(U8) + LONE_DISTANCE
         self._cursor = f.variable(f.select(tiles > 1, end.address, lone.address))
 
     def advance(self, steps: int) -> None:
