@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from clika_core._compiler.tracing import Probe, Trace
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim
+from clika_core._ir.growth import APPENDING
 from clika_core._ir.nodes import Node, Value, sizes_in
 from clika_core._ir.plan import Conditions, Formula, Measurement
 from clika_core._limits import INT64, MAX_TENSOR_BYTES, is_hollow
@@ -29,6 +30,8 @@ def conditions_by_stage(trace: Trace, order: Sequence[Node], byte_limit: int) ->
     drafts = {binder: _Draft() for binder in binders}
     for guarded, relation in trace.context.guards:
         drafts[last_binder(guarded)].guards.append(f"{guarded}{relation}0")
+    for length, capacity in _room_needed(order):
+        drafts[last_binder(length, capacity)].room.add((str(length), str(capacity)))
     results = _one_of_each_form(order)
     for value in results:
         assert value.shape is not None and value.dtype is not None
@@ -63,6 +66,7 @@ class _Draft:
         self.guards: list[Formula] = []
         self.byte_counts: dict[Formula, str] = {}
         self.wide_operands: set[Formula] = set()
+        self.room: set[tuple[Formula, Formula]] = set()
         self.shapes: list[tuple[Formula, ...]] = []
 
     def finish(self, probes: Sequence[Probe], byte_limit: int) -> Conditions:
@@ -73,6 +77,7 @@ class _Draft:
             byte_limit=byte_limit,
             wide_operands=tuple(sorted(self.wide_operands)),
             shapes=tuple(self.shapes),
+            room=tuple(sorted(self.room)),
         )
 
 
@@ -81,6 +86,14 @@ def _measurement(probe: Probe) -> Measurement:
         return Measurement(probe.origin, None, None, probe.elements)
     has_shape = probe.value.dtype is not None and probe.value.shape is not None
     return Measurement(probe.origin, probe.value.dtype, probe.sizes if has_shape else None, None)
+
+
+def _room_needed(order: Sequence[Node]) -> Iterator[tuple[Dim, Dim]]:
+    for node in (node for node in order if node.operator == f"clika.{APPENDING}"):
+        for extension in node.attributes["extensions"]:
+            length, pool = node.outputs[0], node.inputs[2 + extension.input]
+            assert length is not None and length.shape and pool is not None and pool.shape
+            yield length.shape[0], pool.shape[1 + extension.slot.axis]
 
 
 def _one_of_each_form(order: Sequence[Node]) -> list[Value]:

@@ -11,10 +11,12 @@ from clika_core._compiler.flat import Scope
 from clika_core._compiler.half.placement import in_float32
 from clika_core._compiler.low_bit import join_low_bit_products
 from clika_core._compiler.pipeline import Hints, Job, compile_plan, unrunnable_nodes
+from clika_core._compiler.pooling import with_growth
 from clika_core._compiler.toolchain import Toolchain
 from clika_core._frontend.files.weights import check_weights_unchanged
 from clika_core._ir.dims import TooComplex
 from clika_core._ir.graph import Path, graphs_by_path, nodes_in_bodies
+from clika_core._ir.growth import Growth
 from clika_core._ir.plan import NoPlan, Plan
 
 
@@ -31,6 +33,7 @@ class Planner:
         precedences: Mapping[int, int],
         overridden: Collection[str],
         all_values: bool,
+        growth: Growth | None = None,
     ) -> None:
         check_weights_unchanged(model)
         self._model, self._toolchain = model, toolchain
@@ -46,7 +49,13 @@ class Planner:
         assigner = toolchain.assigner
         if assigner.device.is_host:
             join_low_bit_products(graph)
-        self._graph = graph = in_float32(graph, assigner)
+        graph = in_float32(graph, assigner)
+        if growth is not None:
+            measured = self.output_names[len(graph.output_specs) :]
+            graph = with_growth(graph, growth)
+            self.output_names = [*(spec.name for spec in graph.output_specs), *measured]
+            self._declared = list(graph.input_specs)
+        self._graph = graph
         describe_rows(graph, graph.input_specs, assigner.takes_row_shapes)
         self._paths = {body: path for path, body in graphs_by_path(graph)}
 

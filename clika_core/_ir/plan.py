@@ -66,6 +66,8 @@ class Conditions(NamedTuple):
     wide_operands: tuple[Formula, ...]
     #: The shapes that generated code loops over.
     shapes: tuple[tuple[Formula, ...], ...]
+    #: Each length up to which the run appends to a state's pool, with that pool's capacity.
+    room: tuple[tuple[Formula, Formula], ...] = ()
 
 
 class Body(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 
 from clika_core._errors import ClikaError, Status
 from clika_core._ir.graph import Path
+from clika_core._ir.growth import NeedsRoom
 from clika_core._ir.observation import Observation
 from clika_core._ir.plan import Conditions
 from clika_core._limits import INT64, is_hollow
@@ -48,21 +49,24 @@ def admission(conditions: Conditions) -> Admit:
             measuring.append(f"{formulas.listing(measurement.sizes)} = {tensor}.shape")
             sizes += measurement.sizes
     guards, counts = formulas.listing(conditions.guards), formulas.listing([*conditions.byte_counts] or ["1"])
-    own = [*sizes, *elements]
+    own, room = [*sizes, *elements], [formulas.listing(pair) for pair in conditions.room]
     # Anything empty, too large or perhaps too wide gets a closer look.
     is_unusual = f"min(counts) <= 0 or max(counts) > {int(conditions.byte_limit)} or 0 in {formulas.listing(sizes)}"
     lines = [
         "try:",
         *(f" {line}" for line in measuring),
         "except Unmeasurable: return None",
-        *(f"{name} = known[{name!r}]" for name in formulas.symbols_in(guards + counts).difference(own)),
+        *(f"{name} = known[{name!r}]" for name in formulas.symbols_in(guards + counts + "".join(room)).difference(own)),
         f"if False in {guards}: return None",
         f"found = {{{', '.join(f'{name!r}: {name}' for name in own)}}}",
         f"counts = {counts}",
         f"if {bool(conditions.wide_operands) or is_unusual}: check_closely({{**known, **found}})",
+        *(f"if (room := {pair})[0] > room[1]: raise NeedsRoom(room[0])" for pair in room),
         "return found",
     ]
-    return formulas.function("tensors, known", lines, names | {"check_closely": _CloseCheck(conditions)})
+    return formulas.function(
+        "tensors, known", lines, names | {"check_closely": _CloseCheck(conditions), "NeedsRoom": NeedsRoom}
+    )
 
 
 class _CloseCheck:

@@ -26,7 +26,7 @@ def save(contents: Contents, engine: Engine, path: str | os.PathLike[str]) -> No
     from clika_core._runtime.storage import storing
 
     target, model, plugins = as_path(path), contents.get_model(), engine.compiler.site.plugins
-    kept = engine.variant.kept() if engine.device.is_host else {}
+    kept = engine.kept() if engine.device.is_host else {}
     operators = {f"{node.domain}.{node.op_type}".lstrip(".") for graph in graphs_within(model.graph) for node in graph}
     owners = _plugins_in(kept, plugins, engine.device)
     options = attrs.asdict(contents.options, filter=lambda field, _: field.name not in ("sample_inputs", "threads"))

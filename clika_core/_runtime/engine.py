@@ -17,6 +17,7 @@ from numpy import ndarray
 from clika_core import _forking
 from clika_core._errors import invalid
 from clika_core._ir.graph import Path
+from clika_core._ir.growth import Growth
 from clika_core._ir.plan import KeptPlans, Summary
 from clika_core._plugins.partitions import StepTime
 from clika_core._plugins.placement import Device, Stream
@@ -45,6 +46,8 @@ class Engine:
         self.device, self.stream = device, stream
         self.interface = contents.interface()
         self._names = self.interface.input_names
+        #: Whether a state's caches can grow in place.
+        self.can_append = device == host and options.jit
         takes_numbers = all(spec.kind == "tensor" and spec.dtype != object for spec in self.interface.inputs)
         self._has_quick_path = device == host and takes_numbers and not options.memory_limit
         self.local = threading.local()
@@ -67,6 +70,9 @@ class Engine:
             plan = session.prepare(None if given is None else [given[name] for name in self._names])
         self.variant, self._session, self.ranks = variant, session, dict(ranks)
         self._others: dict[tuple[frozenset[str], bool], tuple[Variant, Session]] = {}
+        #: The engines for states. The latest is also kept beside its growth, which is slow to hash.
+        self._growing: dict[Growth, Engine] = {}
+        self._latest_growing: tuple[Growth | None, Engine | None] = None, None
         return fallbacks.union(plan.summary.fallbacks if plan else ())
 
     def warn_of(self, fallbacks: set[str]) -> None:
@@ -81,6 +87,29 @@ class Engine:
         twin._after_fork()
         _forking.watch(twin)
         return twin
+
+    def with_growth(self, growth: Growth) -> Engine:
+        """The same weights, under the interface and plans of the graph as it is changed for a state."""
+        if not growth.pools and not growth.unwindowed:
+            return self
+        latest, twin = self._latest_growing
+        if latest is not growth or twin is None:
+            twin = self._growing.get(growth) or self._growing.setdefault(growth, self._grown(growth))
+            self._latest_growing = growth, twin
+        twin.stream = self.stream
+        return twin
+
+    def _grown(self, growth: Growth) -> Engine:
+        twin = copy.copy(self)
+        twin.interface, twin.variant = self.interface.with_growth(growth), self.variant.with_growth(growth)
+        twin._names, twin._session = twin.interface.input_names, twin.variant.session(())
+        twin._others, twin._growing, twin._latest_growing = {}, {}, (None, None)
+        return twin
+
+    def kept(self) -> dict[Path, KeptPlans]:
+        """All the plans that are worth storing, those for states too."""
+        grown = {path: plans for twin in [*self._growing.values()] for path, plans in twin.variant.made().items()}
+        return self.variant.kept() | grown
 
     def release(self, successor: Engine | None) -> None:
         """Free the weights now, unless the successor shares them."""
@@ -175,7 +204,7 @@ class Engine:
         if (found := self._others.get(key)) is None:
             if len(self._others) >= MAX_VARIANTS:
                 self._others.clear()
-            variant = Variant(self.compiler, self.ranks, overridden, all_values)
+            variant = Variant(self.compiler, self.ranks, overridden, all_values, growth=self.variant.growth)
             found = self._others[key] = variant, variant.session(())
         return found
 

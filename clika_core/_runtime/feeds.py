@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from clika_core._errors import invalid
+from clika_core._ir.growth import LENGTH, Append, Growth
 from clika_core._plugins.placement import Device
 from clika_core._runtime import tensors
 from clika_core._types import TensorSpec
@@ -18,8 +19,13 @@ class Interface:
     """A graph's inputs and outputs. `defaulted` inputs have an initializer, and may be fed by name."""
 
     def __init__(
-        self, declared: Sequence[TensorSpec], defaulted: Collection[str], outputs: Sequence[TensorSpec]
+        self,
+        declared: Sequence[TensorSpec],
+        defaulted: Collection[str],
+        outputs: Sequence[TensorSpec],
+        appends: Sequence[Sequence[Any]] = (),
     ) -> None:
+        self.appends = [Append(*append) for append in appends]
         self.declared = {spec.name: spec for spec in declared}
         self.defaulted = set(defaulted)
         self.inputs = [spec for name, spec in self.declared.items() if name not in self.defaulted]
@@ -31,13 +37,30 @@ class Interface:
     @classmethod
     def of(cls, graph: ir.Graph) -> Interface:
         from clika_core._frontend.files.specs import spec_of
+        from clika_core._frontend.model.appends import appends_in
 
         defaulted = [value.name or "" for value in graph.inputs if value.const_value is not None]
-        return cls([*map(spec_of, graph.inputs)], defaulted, [*map(spec_of, graph.outputs)])
+        return cls([*map(spec_of, graph.inputs)], defaulted, [*map(spec_of, graph.outputs)], appends_in(graph))
 
     def as_data(self) -> tuple[Any, ...]:
         """The arguments that make it again."""
-        return tuple(self.declared.values()), tuple(sorted(self.defaulted)), tuple(self.outputs)
+        appends = tuple(map(tuple, self.appends))
+        return tuple(self.declared.values()), tuple(sorted(self.defaulted)), tuple(self.outputs), appends
+
+    def without(self, inputs: Collection[str], outputs: Collection[str]) -> Interface:
+        declared = [spec for name, spec in self.declared.items() if name not in inputs]
+        return Interface(
+            declared, self.defaulted.difference(inputs), [x for x in self.outputs if x.name not in outputs]
+        )
+
+    def with_growth(self, growth: Growth) -> Interface:
+        """That of the graph which appends to a state's pools."""
+        if not growth.pools:
+            return self
+        pooled = [append for pool in growth.pools for append in pool.members]
+        rest = self.without({append.input for append in pooled}, {append.output for append in pooled})
+        declared = [*rest.declared.values(), LENGTH, *(pool.spec for pool in growth.pools)]
+        return Interface(declared, rest.defaulted, [*rest.outputs, LENGTH])
 
     def fits(self, found: Sequence[tuple[tuple[int, ...], Any] | None]) -> bool:
         """Whether arrays of these shapes and types are just as declared. A decoder's many caches are checked as one."""

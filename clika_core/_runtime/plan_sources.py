@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from clika_core import _forking
 from clika_core._errors import invalid
 from clika_core._ir.graph import Path
+from clika_core._ir.growth import Growth
 from clika_core._ir.plan import Body, KeptPlans, NoPlan, PackedWeight, Plan
 from clika_core._ir.sequences import unshared
 from clika_core._runtime import tensors
@@ -47,7 +49,9 @@ class LazyCompiler:
     def _after_fork(self) -> None:
         self.lock = threading.RLock()
 
-    def planner(self, ranks: Mapping[int, int], overridden: frozenset[str], all_values: bool) -> Planner:
+    def planner(
+        self, ranks: Mapping[int, int], overridden: frozenset[str], all_values: bool, growth: Growth | None
+    ) -> Planner:
         from clika_core._compiler.planner import Planner
         from clika_core._compiler.toolchain import Toolchain
 
@@ -57,7 +61,7 @@ class LazyCompiler:
                 if self._stored is not None:
                     toolchain.weights[self.site.host].reuse(self._stored.packed_weights())
                 self._toolchain = toolchain
-            return Planner(self._model(), self._toolchain, ranks, overridden, all_values)
+            return Planner(self._model(), self._toolchain, ranks, overridden, all_values, growth)
 
     def packed_here(self) -> list[PackedWeight]:
         return self._toolchain.weights[self.site.host].made() if self._toolchain else []
@@ -83,9 +87,12 @@ class Variant:
         all_values: bool = False,
         stored: Mapping[Path, KeptPlans] | None = None,
         keeper: Keeper | None = None,
+        growth: Growth | None = None,
     ) -> None:
-        self.compiler, self.keeper = compiler, keeper
-        self._planning = dict(ranks), overridden, all_values
+        self.compiler, self.keeper, self.growth = compiler, keeper, growth
+        self._planning = dict(ranks), overridden, all_values, growth
+        #: What its plans' paths start with in storage.
+        self.prefix: Path = () if growth is None else ("state", hashlib.sha256(repr(growth).encode()).hexdigest())
         self._planner: Planner | None = None
         self._stored = stored or {}
         # Whoever runs a session holds it, so that a dropped graph is in no cycle and frees its weights at once.
@@ -99,12 +106,18 @@ class Variant:
 
     def session(self, path: Path) -> Session:
         if (session := self._sessions.get(path)) is None:
-            fresh = Session(_GraphPlans(self, path), self._stored.get(path, KeptPlans()))
+            fresh = Session(_GraphPlans(self, path), self._stored.get(self.prefix + path, KeptPlans()))
             session = self._sessions.setdefault(path, fresh)
         return session
 
     def kept(self) -> dict[Path, KeptPlans]:
-        return {**self._stored, **{path: session.kept() for path, session in [*self._sessions.items()]}}
+        return {**self._stored, **self.made()}
+
+    def made(self) -> dict[Path, KeptPlans]:
+        return {self.prefix + path: session.kept() for path, session in [*self._sessions.items()]}
+
+    def with_growth(self, growth: Growth) -> Variant:
+        return Variant(self.compiler, self._planning[0], stored=self._stored, keeper=self.keeper, growth=growth)
 
 
 class _GraphPlans:
@@ -126,7 +139,7 @@ class _GraphPlans:
     def keep(self, plans: KeptPlans) -> None:
         if (keeper := self._variant.keeper) is not None:
             with _forking.postponed():
-                keeper({self._path: plans}, self._variant.compiler.packed_here())
+                keeper({self._variant.prefix + self._path: plans}, self._variant.compiler.packed_here())
 
     def _bind_body(self, body: Body, captured: Sequence[Any], times: Times, may_share: bool) -> _BoundBody:
         if body.path not in self._bodies:

@@ -7,7 +7,7 @@ import numpy as np
 from clika_core._ir.assumptions import Undecided
 from clika_core._ir.dims import Dim, Shape
 from clika_core._ir.loops.products import product
-from clika_core._ir.loops.tensor import Tensor, equal, tanh, where
+from clika_core._ir.loops.tensor import Tensor, equal, exp, maximum, tanh, where
 from clika_core.ops._context import Context, Fact, check
 from clika_core.ops._softmax import lower_softmax
 
@@ -54,8 +54,12 @@ def attend(
     bias: Tensor | None,
     visible: Tensor,
     sees_a_key: bool,
+    sink: Tensor | None = None,
 ) -> Attended:
-    """A query with all its keys hidden gives zeros. `sees_a_key` promises that `visible` leaves each query one."""
+    """A query with all its keys hidden gives zeros. `sees_a_key` promises that `visible` leaves each query one.
+
+    A `sink` has, for each head, the score of one more key, whose value is zero.
+    """
     b = q.builder
     bias = bias and b.store(bias)
     blind = b.number(False, bool)
@@ -71,8 +75,15 @@ def attend(
     products = product(q, k.transpose((0, 1, 3, 2))) * scale
     capped = tanh(products / softcap) * softcap if softcap > 0 else products
     masked = where(visible, capped if bias is None else capped + bias, -np.inf)
-    weights = b.store(lower_softmax(b, masked, axes=[3]))
+    weights = b.store(lower_softmax(b, masked, axes=[3]) if sink is None else _softmax_with_sink(masked, sink))
     return Attended(where(blind, 0, product(weights, v)), products, capped, masked, where(blind, 0, weights))
+
+
+def _softmax_with_sink(x: Tensor, sink: Tensor) -> Tensor:
+    x, sink = x.builder.for_reduction(x, [3]), sink.along(1, 4)
+    peak = maximum(x.reduce("max", [3]), sink)
+    powers = exp(x - peak)
+    return powers / (powers.reduce("sum", [3]) + exp(sink - peak))
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:

@@ -15,7 +15,7 @@ from clika_core._ir.loops.views import Buffer
 MAX_DEPTH = 512
 
 
-def attention_of(second: MatMul, private: Mapping[Buffer, LoopKernel]) -> Attention | None:
+def attention_of(second: MatMul, private: Mapping[Buffer, LoopKernel], with_sinks: bool) -> Attention | None:
     """The attention that ends in `second`. `private` has the writers of the buffers that one kernel alone reads."""
     softmax = private.get(second.a.buffer)
     if not isinstance(softmax, Loop) or softmax.collapsed or softmax.reduced != (len(softmax.shape) - 1,):
@@ -27,8 +27,8 @@ def attention_of(second: MatMul, private: Mapping[Buffer, LoopKernel]) -> Attent
     except NotAView:
         return None
     probabilities, nan_to_zero = _without_nan_guard(_unrounded(store.value))
-    scores = _softmax_input(_unrounded(probabilities))
-    if scores is None or store.target != second.a:
+    scores, sink = _softmax_input(_unrounded(probabilities))
+    if scores is None or store.target != second.a or (sink is not None and not with_sinks):
         return None
     parts = walk([scores])
     if any(part.op in REDUCTIONS or (part.op == "load" and part.args) for part in parts):
@@ -45,6 +45,7 @@ def attention_of(second: MatMul, private: Mapping[Buffer, LoopKernel]) -> Attent
                 v=second.b,
                 score=score,
                 nan_to_zero=nan_to_zero,
+                sink=sink,
             )
     return None
 
@@ -80,11 +81,21 @@ def _without_nan_guard(value: Expr) -> tuple[Expr, bool]:
     return value, False
 
 
-def _softmax_input(value: Expr) -> Expr | None:
-    """`x`, if the value is exp(x - max(x)) / sum(exp(x - max(x)))."""
+def _softmax_input(value: Expr) -> tuple[Expr | None, Expr | None]:
+    """`x`, if the value is exp(x - max(x)) / sum(exp(x - max(x))), and any sink that takes part in the max and sum."""
     if value.op != "div" or value.args[0].op != "exp" or value.args[0].args[0].op != "sub":
-        return None
+        return None, None
     powers, total = value.args
     x, peak = powers.args[0].args
-    matches = total is expr("reduce_sum", x.dtype, powers) and peak is expr("reduce_max", x.dtype, x)
-    return x if matches else None
+    own_total, own_peak = expr("reduce_sum", x.dtype, powers), expr("reduce_max", x.dtype, x)
+    if total is own_total and peak is own_peak:
+        return x, None
+    if peak.op == "max" and peak.args[0] is own_peak:
+        sink = peak.args[1]
+        leaves = (part.strides for part in walk([sink]) if part.strides is not None)
+        is_one_per_row = not any(strides.varies(2) for strides in leaves) and sink.op in ("load", "const", "cast")
+        if is_one_per_row and total is expr(
+            "add", x.dtype, own_total, expr("exp", x.dtype, expr("sub", x.dtype, sink, peak))
+        ):
+            return x, sink
+    return None, None

@@ -19,9 +19,9 @@ MAX_STORES = 4
 MAX_EPILOGUE = 120
 
 
-def fuse(kernels: Sequence[LoopKernel], outputs: set[Buffer]) -> list[LoopKernel]:
+def fuse(kernels: Sequence[LoopKernel], outputs: set[Buffer], *, with_sinks: bool = False) -> list[LoopKernel]:
     fused = _prune(_fuse_epilogues(_prune(kernels, outputs)), outputs)
-    fused = _prune(_fuse_attention(fused, outputs), outputs)
+    fused = _prune(_fuse_attention(fused, outputs, with_sinks), outputs)
     return _by_precedence(fused) if any(kernel.precedence for kernel in fused) else fused
 
 
@@ -112,7 +112,7 @@ def _in_memory_order(strides: Strides) -> tuple[list[Dim], list[int], Axis]:
     return [factor.extent for factor in factors], order, coalesce(factors[i] for i in order)
 
 
-def _fuse_attention(kernels: Sequence[LoopKernel], outputs: set[Buffer]) -> list[LoopKernel]:
+def _fuse_attention(kernels: Sequence[LoopKernel], outputs: set[Buffer], with_sinks: bool) -> list[LoopKernel]:
     readers = Counter(buffer for kernel in kernels for buffer in {view.buffer for view in kernel.reads()})
     writers = Counter(store.target.buffer for kernel in kernels for store in kernel.stores)
     private = {
@@ -122,7 +122,7 @@ def _fuse_attention(kernels: Sequence[LoopKernel], outputs: set[Buffer]) -> list
         and (buffer := kernel.stores[0].target.buffer) not in outputs
         and readers[buffer] == writers[buffer] == 1
     }
-    return [(isinstance(kernel, MatMul) and attention_of(kernel, private)) or kernel for kernel in kernels]
+    return [(isinstance(kernel, MatMul) and attention_of(kernel, private, with_sinks)) or kernel for kernel in kernels]
 
 
 def _by_precedence(kernels: Sequence[LoopKernel]) -> list[LoopKernel]:

@@ -17,6 +17,7 @@ from clika_core._compiler.lowering.regions import RegionLowering, new_view
 from clika_core._frontend.files.mapping import check_unchanged
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim, Shape
+from clika_core._ir.growth import APPENDING
 from clika_core._ir.loops.builder import Builder
 from clika_core._ir.loops.kernels import Loop, LoopKernel, Store
 from clika_core._ir.loops.tensor import Tensor, equal, is_half, where
@@ -44,10 +45,15 @@ class Lowerer:
     It takes a node if the operator has a lowering, and all its inputs and outputs have one of `dtypes`. The lowerings
     are those of the `Operator` records, built in or not, and the backend's own `extra` ones, which go first. An extra
     lowering is a `Kernel` whose function is written like an operator's `lower`, and whose `family` is like `fuses_as`.
+
+    With `for_decoders`, kernels may write into a partition's input, which is how a state's caches grow in place, and
+    an `Attention` kernel may have a `sink`.
     """
 
-    def __init__(self, dtypes: Collection[np.dtype], extra: Iterable[Kernel] = ()) -> None:
-        self._dtypes, self._extra = set(dtypes), extra
+    def __init__(
+        self, dtypes: Collection[np.dtype], extra: Iterable[Kernel] = (), *, for_decoders: bool = False
+    ) -> None:
+        self._dtypes, self._extra, self._for_decoders = set(dtypes), extra, for_decoders
 
     @functools.cached_property
     def _extra_by_name(self) -> dict[str, Kernel]:
@@ -62,7 +68,7 @@ class Lowerer:
         if region_of(node):  # Each node of its bodies has been asked about.
             return self._lacking_type(node)
         entry = self._lowering_of(node)
-        if entry is None or node.resolved is None:
+        if entry is None or node.resolved is None or (node.operator == f"clika.{APPENDING}" and not self._for_decoders):
             return "no generated kernel"
         if not entry.factory and len(node.inputs) > _most_inputs(entry.function):
             return "it has too many inputs"
@@ -80,6 +86,7 @@ class Lowerer:
         With a `matrix_type`, float32 activations are cast to that type before they meet constant weights.
         """
         b = Builder(matrix_type)
+        b.fuses_sinks = self._for_decoders
         inputs, outputs = ({x: new_view(x) for x in values} for values in (partition.inputs, partition.outputs))
         given = {value: b.read(view, shape_of(value)) for value, view in inputs.items()}
         kernels = _Lowering(partition, self._lowering_of, b, given, list(outputs.items())).run()
@@ -113,7 +120,8 @@ class _Lowering:
         for value, view in self._targets:
             if self._outputs.get(value) != view:  # A body may give an input, a constant, or one value twice.
                 self._builder.kernels.append(Loop(shape=view.shape, stores=(Store(view, self._tensor(value).expr),)))
-        return fusion.fuse(self._builder.kernels, {view.buffer for _, view in self._targets})
+        needed = {view.buffer for _, view in self._targets} | self._builder.cache_buffers
+        return fusion.fuse(self._builder.kernels, needed, with_sinks=self._builder.fuses_sinks)
 
     def _family(self, node: Node) -> str:
         entry = self._lowering_of(node)

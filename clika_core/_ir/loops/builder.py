@@ -14,7 +14,7 @@ from clika_core._ir.dims import Dim, Shape, Sym
 from clika_core._ir.loops.expressions import INT64, Expr, accumulator, const, expr, load, rewrite, walk
 from clika_core._ir.loops.kernels import Loop, LoopKernel, Store
 from clika_core._ir.loops.tensor import Tensor, combine
-from clika_core._ir.loops.views import Strides, View
+from clika_core._ir.loops.views import Buffer, Strides, View
 from clika_core._ir.nodes import Node, Value
 from clika_core._types import Array
 
@@ -41,9 +41,18 @@ class Builder:
         self.matrix_type = matrix_type
         #: Set while the lowering of an operator that is not built in runs.
         self.checks_misuse = False
+        #: Whether the backend's `Attention` takes a sink.
+        self.fuses_sinks = False
         self.kernels: list[LoopKernel] = []
         self._copies: dict[tuple[Expr, object, tuple[int, ...]], View] = {}
         self._ages: dict[object, int] = {}
+        #: For each cache that grows in place: the view with all its room, and the type that it rounds to.
+        self._caches: dict[View | None, tuple[View, np.dtype]] = {}
+
+    @property
+    def cache_buffers(self) -> set[Buffer]:
+        """The inputs that kernels append to, for a state."""
+        return {room.buffer for room, _ in self._caches.values()}
 
     @property
     def output(self) -> Value:
@@ -127,10 +136,22 @@ class Builder:
         loop = Loop(shape=first.domain, stores=tuple(stores), reduced=reduced, collapsed=collapsed)
         self._add(loop, [node for x in tensors for node in x.nodes] or [self.node])
 
+    def growing(self, room: Tensor, axis: int, length: Dim, dtype: np.dtype) -> Tensor:
+        """The first `length` positions of `room`, which `concatenate` then extends in place, rounding to `dtype`."""
+        past = room.cut(axis, 0, length)
+        self._caches[past.expr.payload] = room.expr.payload, dtype
+        return past
+
+    def grows_in_place(self, x: Tensor | None) -> bool:
+        """Whether `x` came from `growing`."""
+        return x is not None and x.expr.view in self._caches
+
     def concatenate(self, parts: Sequence[Tensor], axis: int, output: int | None = None) -> Tensor:
         """The parts side by side in memory. If they are the node's output at that position, in its place and type."""
         first = parts[0]
         shape = (*first.shape[:axis], sum(x.shape[axis] for x in parts), *first.shape[axis + 1 :])
+        if self.grows_in_place(first):
+            return self._append(parts, axis, shape)
         value = self.node.outputs[output] if output is not None and output < len(self.node.outputs) else None
         whole = self.outputs.get(value) if value is not None else None
         if whole is None:
@@ -142,6 +163,13 @@ class Builder:
                 self.write([whole.through(whole.strides.cut(axis, start, x.shape[axis]))], [x.cast(whole.dtype)])
             start = start + x.shape[axis]
         return self.read(whole, shape).cast(first.dtype)
+
+    def _append(self, parts: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
+        (room, dtype), start = self._caches[parts[0].expr.view], parts[0].shape[axis]
+        for x in (x for x in parts[1:] if 0 not in x.shape):
+            self.write([room.through(room.strides.cut(axis, start, x.shape[axis]))], [x.cast(dtype).cast(room.dtype)])
+            start = start + x.shape[axis]
+        return self.read(room.through(room.strides.cut(axis, 0, start)), shape)
 
     def operand(self, x: Tensor, *, plain: Iterable[int], contiguous: int | None = None) -> View:
         """`x` in memory, with one stride along each `plain` axis, and with stride 1 along `contiguous`."""

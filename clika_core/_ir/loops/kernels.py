@@ -145,6 +145,7 @@ class Attention(LoopKernel):
 
     `q`, `k` and `v` are [batch, length, depth], with one stride along the last two. `score` is an expression of
     the accumulator over [batch, queries, keys]. With `nan_to_zero`, a row whose softmax is NaN gives zeros.
+    A `sink` is the score of one more key, whose value is zero. Only a backend that asks for it gets one.
     """
 
     q: View
@@ -152,6 +153,7 @@ class Attention(LoopKernel):
     v: View
     score: Expr
     nan_to_zero: bool
+    sink: Expr | None = None
 
     @property
     def flops(self) -> Dim:
@@ -161,7 +163,7 @@ class Attention(LoopKernel):
         return [self.q, self.k, self.v]
 
     def expressions(self) -> list[Expr]:
-        return [self.score, *super().expressions()]
+        return [self.score, *([] if self.sink is None else [self.sink]), *super().expressions()]
 
 
 def strides_in(stores: Iterable[Store]) -> list[Strides]:

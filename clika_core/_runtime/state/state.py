@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from clika_core._errors import ClikaError, Status, invalid
-from clika_core._plugins.placement import Device
 from clika_core._runtime import tensors
-from clika_core._runtime.feeds import listed
-from clika_core._runtime.state.wiring import Wiring
+from clika_core._runtime.feeds import Interface, listed
+from clika_core._runtime.state.runs import StatefulRun, Values, compute_all
+from clika_core._runtime.state.wiring import Wiring, check_names
 from clika_core._stopping import raise_if_stopped
 from clika_core._types import ExecutionOptions
 
 if TYPE_CHECKING:
     from clika_core._runtime.engine import Engine
-
-
-class Values(NamedTuple):
-    """What a state holds between two runs. Nothing in it is ever changed."""
-
-    by_name: Mapping[str, Any]
-    device: Device
 
 
 class State:
@@ -34,8 +28,8 @@ class State:
     One call at a time may use it: another is FAILED_PRECONDITION. So is every use after `close`, or the graph's.
     """
 
-    def __init__(self, wiring: Wiring, values: Values, siblings: weakref.WeakSet[State]) -> None:
-        self._wiring, self._siblings = wiring, siblings
+    def __init__(self, values: Values, siblings: weakref.WeakSet[State]) -> None:
+        self._wiring, self._siblings = values.wiring, siblings
         self._values: Values | None = values
         #: The calls that want the state. The first has it.
         self._claims: list[object] = []
@@ -43,44 +37,48 @@ class State:
 
     @property
     def can_truncate(self) -> bool:
-        """Whether every value grows along an axis, as the keys and values of attention do."""
-        return all(carry.growing_axis is not None for carry in self._wiring.carries.values())
+        """Whether every value is only appended to, as the keys and values of attention are."""
+        return all(carry.append for carry in self._wiring.carries.values())
 
     @property
     def nbytes(self) -> int:
         """The memory that it holds, with any room to grow. 0 once it is closed."""
-        values = self._values
-        return 0 if values is None else sum(map(_bytes_of, values.by_name.values()))
+        if (values := self._values) is None:
+            return 0
+        return _bytes_of([*values.loose.values(), *(values.pools.arrays if values.pools else ())])
 
     def __getitem__(self, name: str) -> Any:
         """A copy on the host of what the input `name` gets next. A size that the first run tells is 1 until then."""
         if name not in self._wiring.carries:
             raise invalid(f"the state has no input {name!r}; it has {listed([*self._wiring.carries])}")
         with _claimed([self]) as (values,):
-            if name not in values.by_name:
+            if values.pools and name not in self._wiring.unpooled:
+                return values.pools.views()[name].astype(self._wiring.carries[name].spec.dtype, order="C")
+            if name not in values.loose:
                 return self._wiring.first_value(name, None)
-            return tensors.copy_of(tensors.to_host(values.by_name[name], values.device), values.device)
+            return tensors.copy_of(tensors.to_host(values.loose[name], values.device), values.device)
 
     def copy(self) -> State:
         """A state of the same graph with the same values, which goes its own way from here."""
         with _claimed([self]) as (values,):
-            return State(self._wiring, values, self._siblings)
+            return State(values.copied(), self._siblings)
 
     def truncate(self, length: int) -> None:
         """Cut each growing axis back to its first `length` positions. FAILED_PRECONDITION unless `can_truncate`."""
         carries = self._wiring.carries
-        if fixed := [name for name, carry in carries.items() if carry.growing_axis is None]:
+        if fixed := [name for name, carry in carries.items() if not carry.append]:
             raise ClikaError(Status.FAILED_PRECONDITION, f"the state cannot be cut back: {listed(fixed)} does not grow")
         with _claimed([self]) as (values,):
-            lengths = (x.shape[carries[name].growing_axis] for name, x in values.by_name.items())
-            most = min(lengths, default=0)
+            lengths = [x.shape[carries[name].growing_axis] for name, x in values.loose.items()]
+            most = min([*lengths, values.pools.length] if values.pools else lengths, default=0)
             if not hasattr(length, "__index__") or not 0 <= operator.index(length) <= most:
                 raise invalid(f"the state can be cut back to a length from 0 to {most}, not to {length!r}")
             cut = {
                 name: tensors.to_host(x, values.device).take(range(length), carries[name].growing_axis)
-                for name, x in values.by_name.items()
+                for name, x in values.loose.items()
             }
-            self._values = Values(cut, values.device)
+            pools = values.pools and values.pools._replace(length=operator.index(length))
+            self._values = Values(self._wiring, values.device, cut, pools)
 
     def close(self) -> None:
         """Release its memory. A second call changes nothing."""
@@ -110,16 +108,25 @@ class State:
 def new_state(engine: Engine, mapping: Any, initial: Any, siblings: weakref.WeakSet[State]) -> State:
     if not isinstance(mapping, Mapping) or not isinstance(initial, Mapping | None):
         raise invalid("a state takes a dict of output names by input name, and may take a dict of first values")
-    wiring, initial = Wiring(engine.interface, mapping), initial or {}
+    interface, initial = engine.interface, initial or {}
+    check_names(interface, mapping)
     if unknown := [name for name in initial if name not in mapping]:
         raise invalid(f"`initial` has {listed(unknown)}, but the state's inputs are {listed([*mapping])}")
-    first = {}
-    for name, carry in wiring.carries.items():
-        if name in initial:
-            first[name] = tensors.copy_of(tensors.accept(initial[name], carry.spec, engine.device), engine.device)
-        elif name not in engine.interface.defaulted:
-            wiring.first_value(name, None)  # Refuses now what the first run would.
-    return State(wiring, Values(first, engine.device), siblings)
+    first = {
+        name: tensors.copy_of(tensors.accept(x, interface.declared[name], engine.device), engine.device)
+        for name, x in initial.items()
+    }
+    sized = frozenset(name for name, x in first.items() if getattr(x, "size", 0))
+    wiring = _wiring(interface, tuple(mapping.items()), sized)
+    for name in mapping.keys() - first.keys() - interface.defaulted:
+        wiring.first_value(name, None)  # Refuses now what the first run would.
+    return State(Values(wiring, engine.device, first), siblings)
+
+
+@functools.lru_cache(16)
+def _wiring(interface: Interface, pairs: tuple[tuple[str, str], ...], sized: frozenset[str]) -> Wiring:
+    """A server makes a state for each request."""
+    return Wiring(interface, dict(pairs), sized)
 
 
 def run_with_states(
@@ -138,15 +145,18 @@ def run_with_states(
     if len(set(states)) < len(states):
         raise invalid("one State was given for several runs; give each run its own, such as state.copy()")
     with _claimed(states) as held:
-        outcomes = [
-            _run(engine, state._wiring, values, given, bound, options)
-            for state, values, given in zip(states, held, inputs, strict=True)
-        ]
-        results, successors = [outcome[0] for outcome in outcomes], [outcome[1] for outcome in outcomes]
+        runs = [StatefulRun(engine, values, given, bound) for values, given in zip(held, inputs, strict=True)]
+        try:
+            compute_all(runs, options)
+        except KeyboardInterrupt:
+            # An interrupted step may go on for a while, and must not write where the next run does.
+            for state, values in zip(states, held, strict=True):
+                state._values = values.copied()
+            raise
         raise_if_stopped()
         # No bytecode runs inside this call, so Ctrl-C cannot come between two states.
-        list(map(setattr, states, itertools.repeat("_values"), successors))
-    return results
+        list(map(setattr, states, itertools.repeat("_values"), [run.next_values for run in runs]))
+    return [run.results for run in runs]
 
 
 @contextlib.contextmanager
@@ -154,7 +164,7 @@ def tentative(state: Any) -> Iterator[State]:
     """Gives a draft to run with. The state is in use meanwhile, and takes the draft's values if the block ends well."""
     _require_state(state)
     with _claimed([state]) as (values,):
-        draft = State(state._wiring, values, state._siblings)
+        draft = State(values, state._siblings)
         try:
             yield draft
             state._values = draft._values
@@ -170,31 +180,6 @@ def close_all(states: weakref.WeakSet[State]) -> None:
 def _require_state(state: Any) -> None:
     if not isinstance(state, State):
         raise invalid(f"a state must come from new_state, found {type(state).__name__}")
-
-
-def _run(
-    engine: Engine, wiring: Wiring, values: Values, inputs: Any, bound: Any, options: ExecutionOptions | None
-) -> tuple[list[Any], Values]:
-    device = engine.device
-    if isinstance(inputs, Mapping) and (carried := [name for name in inputs if name in wiring.carries]):
-        raise invalid(f"input {listed(carried)} comes from the state; leave it out of the call")
-    fed = wiring.visible.accept(inputs, device)
-    held = {
-        name: x if values.device == device else tensors.to_host(x, values.device) for name, x in values.by_name.items()
-    }
-    for name in wiring.carries.keys() - held.keys() - engine.interface.defaulted:
-        held[name] = wiring.first_value(name, fed)
-    if not device.is_host:
-        with device.activate(engine.stream):
-            held = {name: tensors.to_device(x, device) for name, x in held.items()}
-    buffers = [None] * len(wiring.kept_outputs) if bound is None else wiring.visible.buffers(bound)
-    named = {name: x for name, x in zip(wiring.visible.output_names, buffers, strict=True) if x is not None}
-    outputs = engine.run(fed | held, named or None, options)
-    results = [outputs[position] for position in wiring.kept_outputs]
-    if not any(map(tensors.is_on_device, fed.values())):
-        with device.activate(engine.stream):
-            results = [x if x is own else tensors.to_host(x, device) for x, own in zip(results, buffers, strict=True)]
-    return results, Values({name: outputs[carry.output] for name, carry in wiring.carries.items()}, device)
 
 
 @contextlib.contextmanager

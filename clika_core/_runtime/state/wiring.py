@@ -2,45 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from clika_core._errors import invalid
+from clika_core._ir.growth import Append, Growth, Pool
 from clika_core._runtime.feeds import Interface, listed
 from clika_core._types import TensorSpec
 
 
 class Carry(NamedTuple):
-    """One input, and the position of the output that feeds it."""
+    """One input, and the output that feeds it."""
 
     spec: TensorSpec
-    output: int
+    output: str
     growing_axis: int | None
+    #: Set if the output is known to start with the input.
+    append: Append | None
 
 
 class Wiring:
-    """A checked mapping of inputs to outputs. `visible` is what the caller of a run with the state sees."""
+    """A checked mapping of inputs to outputs. `visible` is what the caller of a run with the state sees.
 
-    def __init__(self, interface: Interface, mapping: Mapping[str, str]) -> None:
-        _check_names(interface, mapping)
-        self.interface = interface
-        self.kept_outputs = [i for i, name in enumerate(interface.output_names) if name not in mapping.values()]
-        self.visible = Interface(
-            [spec for name, spec in interface.declared.items() if name not in mapping],
-            interface.defaulted.difference(mapping),
-            [interface.outputs[position] for position in self.kept_outputs],
-        )
+    A windowed cache whose name is in `sized` keeps its size. Any other starts empty, and grows like a plain cache.
+    """
+
+    def __init__(self, interface: Interface, mapping: Mapping[str, str], sized: Collection[str]) -> None:
+        self.shown = set(interface.output_names).difference(mapping.values())
+        self.visible = interface.without(mapping.keys(), set(mapping.values()))
         self.carries: dict[str, Carry] = {}
-        for name, output_name in mapping.items():
-            spec, position = interface.declared[name], interface.output_names.index(output_name)
-            _check_fit(spec, interface.outputs[position])
-            self.carries[name] = Carry(spec, position, self._growing_axis(spec, interface.outputs[position]))
+        outputs = {spec.name: spec for spec in interface.outputs}
+        appends = {(append.input, append.output): append for append in interface.appends}
+        for name, output in mapping.items():
+            spec, append = interface.declared[name], appends.get((name, output))
+            _check_fit(spec, outputs[output])
+            if append and append.axis in _open_axes(spec) and not (append.is_windowed and name in sized):
+                self.carries[name] = Carry(spec, output, append.axis, append)
+            else:
+                self.carries[name] = Carry(spec, output, self._growing_axis(spec, outputs[output]), None)
+        growing = [carry.append for carry in self.carries.values() if carry.append]
+        unwindowed = tuple(append.output for append in growing if append.is_windowed)
+        self.growth = Growth(self._pools(interface), tuple(sorted(unwindowed)))
+        self.unpooled = mapping.keys() - {append.input for pool in self.growth.pools for append in pool.members}
+
+    def _pools(self, interface: Interface) -> tuple[Pool, ...]:
+        """A node appends in place only if each of its growing outputs goes into its own input, and nowhere else."""
+        uses = Counter(carry.output for carry in self.carries.values())
+        carried = {
+            carry.append for carry in self.carries.values() if uses[carry.output] == 1 and _is_numeric(carry.spec)
+        }
+        lost = {append.site for append in interface.appends if append not in carried} | {None}
+        members: dict[tuple[Any, ...], list[Append]] = {}
+        for append in (append for append in dict.fromkeys(interface.appends) if append.site not in lost):
+            spec = self.carries[append.input].spec
+            names = tuple(None if axis == append.axis else name for axis, name in enumerate(spec.dim_names))
+            held_as = np.float32 if np.dtype(spec.dtype).name in ("float16", "bfloat16") else spec.dtype
+            members.setdefault((held_as, spec.dims, names, append.axis, append.depth), []).append(append)
+        return tuple(
+            Pool(TensorSpec(f"pool {i} of the state", dtype, (len(own), *dims), (None, *names)), tuple(own))
+            for i, ((dtype, dims, names, *_), own) in enumerate(members.items())
+        )
 
     def first_value(self, name: str, fed: Mapping[str, Any] | None) -> Any:
         """Zeros, with a growing axis empty. Without the inputs `fed` to a run, sizes that they would tell are 1."""
-        spec, _, growing_axis = self.carries[name]
+        spec, _, growing_axis, append = self.carries[name]
         if spec.kind.startswith("optional"):
             return None
         if "sequence" in spec.kind:
@@ -48,6 +76,8 @@ class Wiring:
         if spec.kind != "tensor" or spec.dims is None or spec.dtype is None:
             raise invalid(f"the model does not declare the type and shape of input {name!r}: give it in `initial`")
         shape = [0 if axis == growing_axis else size for axis, size in enumerate(spec.dims)]
+        if append and append.depth and shape[-1] < 0:
+            shape[-1] = append.depth
         for axis in (axis for axis, size in enumerate(shape) if size < 0):
             if (source := self._source_of(spec, axis)) is None:
                 raise invalid(f"nothing tells the size of axis {axis} of input {spec}: give its value in `initial`")
@@ -66,26 +96,25 @@ class Wiring:
 
     def _growing_axis(self, spec: TensorSpec, output: TensorSpec) -> int | None:
         """The open axis that the output calls by another name. Of several, the last: a batch comes first."""
-        names = output.dim_names if len(output.dim_names) == len(spec.dim_names) else (None,) * len(spec.dim_names)
         fed_names = {name for other in self.visible.inputs for name in other.dim_names}
-        changing = [
-            axis
-            for axis in _open_axes(spec)
-            if (
-                self._source_of(spec, axis) is None
-                if spec.dim_names[axis] is None
-                else names[axis] != spec.dim_names[axis]
-            )
-            and (spec.dim_names[axis] is None or spec.dim_names[axis] not in fed_names)
-        ]
-        return changing[-1] if changing and spec.kind == "tensor" else None
+        for axis in reversed(_open_axes(spec) if spec.kind == "tensor" else ()):
+            if (name := spec.dim_names[axis]) is None:
+                if self._source_of(spec, axis) is None:
+                    return axis
+            elif name not in fed_names and (name,) != output.dim_names[axis : axis + 1]:
+                return axis
+        return None
+
+
+def _is_numeric(spec: TensorSpec) -> bool:
+    return spec.kind == "tensor" and spec.dtype is not None and spec.dtype != object
 
 
 def _open_axes(spec: TensorSpec) -> list[int]:
     return [axis for axis, size in enumerate(spec.dims or ()) if size < 0]
 
 
-def _check_names(interface: Interface, mapping: Mapping[str, str]) -> None:
+def check_names(interface: Interface, mapping: Mapping[str, str]) -> None:
     if unknown := [name for name in mapping if name not in interface.declared]:
         advice = "a state maps each input's name to an output's"
         raise invalid(f"the graph has no input {listed(unknown)} ({advice}); it has {listed(interface.input_names)}")

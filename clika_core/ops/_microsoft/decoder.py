@@ -14,6 +14,7 @@ from clika_core.ops._attention import lower_rotary_embedding
 from clika_core.ops._context import Context, Fact, Inferred, only_absent, only_floats, only_integers, result
 from clika_core.ops._indexing import rows_at
 from clika_core.ops._microsoft import DOMAIN
+from clika_core.ops._normalization import lower_rms_normalization
 
 
 def infer_rotary_embedding_at(
@@ -93,6 +94,11 @@ def infer_group_query_attention(
     sin: Fact | None = None,
     positions: Fact | None = None,
     bias: Fact | None = None,
+    sink: Fact | None = None,
+    k_scale: Fact | None = None,
+    v_scale: Fact | None = None,
+    q_norm: Fact | None = None,
+    k_norm: Fact | None = None,
     *rare: Fact | None,
     num_heads: int,
     kv_num_heads: int,
@@ -103,13 +109,21 @@ def infer_group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = -1,
     qk_output: int = 0,
+    causal: int = 1,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    sliding_window_cache: int = 0,
 ) -> Inferred:
-    only_absent(*rare)
-    only_floats(query, key, value, past_key, past_value, bias)
+    only_absent(k_scale, v_scale, *rare)
+    only_floats(query, key, value, past_key, past_value, bias, sink, q_norm, k_norm)
     only_integers(last, positions)
-    if smooth_softmax == 1 or qk_output or not (local_window_size == -1 or local_window_size > 0):
+    if not causal or sliding_window_cache or qk_output or not (local_window_size == -1 or local_window_size > 0):
         raise Undecided
     q, k, v = _projection_shapes(c, query, key, value, num_heads, kv_num_heads)
+    c.require_shape(sink, [num_heads])
+    c.broadcast_to(q_norm, q[3:])
+    c.broadcast_to(k_norm, k[3:])
     total, past = c.scalar(total_length), heads.past_tokens(c, k, v, past_key, past_value)
     y, scores = heads.attended_shapes(c, q, k, v, total)
     usual = c.try_equal(k[2], q[2]) and c.try_at_most(1, q[2]) and c.try_at_most(q[2], total)
@@ -127,6 +141,8 @@ def infer_group_query_attention(
         "room": room,
         "scale": scale or None,
         "softcap": softcap,
+        "is_smooth": smooth_softmax == 1,
+        "epsilons": (q_norm_epsilon or qk_norm_epsilon, k_norm_epsilon or qk_norm_epsilon),
         "window": (max(-1, local_window_size - 1), 0),
         "interleaved": bool(rotary_interleaved) if do_rotary else None,
         "is_prompt": bool(do_rotary) and _check_rotation(c, q, total, cos, sin, positions),
@@ -174,22 +190,39 @@ def lower_group_query_attention(
     sin: Tensor | None = None,
     positions: Tensor | None = None,
     bias: Tensor | None = None,
+    sink: Tensor | None = None,
+    k_scale: None = None,
+    v_scale: None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
     *_: None,
     counts: tuple[int, int],
     total: Dim,
     room: Dim,
     scale: float | None,
     softcap: float,
+    is_smooth: bool,
+    epsilons: tuple[float, float],
     window: tuple[int, int],
     interleaved: bool | None,
     is_prompt: bool,
 ) -> tuple[Tensor, ...]:
     """`last` is the position of each entry's last token. `interleaved` is None if nothing is rotated."""
     q, k, v = _projections(b, query, key, value, *counts)
+    q, k = (
+        x if weight is None else b.store(lower_rms_normalization(b, b.store(x), weight, axes=[3], epsilon=epsilon))
+        for x, weight, epsilon in zip((q, k), (q_norm, k_norm), epsilons, strict=True)
+    )
     batch, _count, tokens, _depth = q.shape
-    last = b.store(b.checked(last.reshape((batch, 1)), total, from_end=False))
-    cached = 0 if past_key is None else past_key.shape[2]
-    first = b.store(b.checked(maximum(last + (1 - tokens), 0), cached + 1, from_end=False))
+    cached, in_place = 0 if past_key is None else past_key.shape[2], b.grows_in_place(past_key)
+    if in_place:  # A padded entry would overwrite some of its past, so it is refused, and left to a plain run.
+        last = b.store(
+            b.checked(last.reshape((batch, 1)).cast(np.int64) - (total - 1), 1, from_end=False) + (total - 1)
+        )
+        first = b.number(cached).broadcast((1, 1))
+    else:
+        last = b.store(b.checked(last.reshape((batch, 1)), total, from_end=False))
+        first = b.store(b.checked(maximum(last + (1 - tokens), 0), cached + 1, from_end=False))
     if interleaved is not None:
         assert cos is not None and sin is not None
         if positions is None or is_prompt:
@@ -198,7 +231,10 @@ def lower_group_query_attention(
         cos, sin = rows_at(cos, positions), rows_at(sin, positions)
         q, k = (heads.rotated(x, cos, sin, interleaved=interleaved) for x in (q, k))
     first, last = first.along(0, 4), last.along(0, 4)
-    k, v = _present(b, past_key, k, first, room, output=1), _present(b, past_value, v, first, room, output=2)
+    if in_place:
+        k, v = heads.after_past(past_key, k, output=1), heads.after_past(past_value, v, output=2)
+    else:
+        k, v = _present(b, past_key, k, first, room, output=1), _present(b, past_value, v, first, room, output=2)
     attended = heads.attend(
         q,
         k.cut(2, 0, total),
@@ -207,7 +243,8 @@ def lower_group_query_attention(
         softcap=softcap,
         bias=bias and bias.cut(3, 0, total),
         visible=heads.window(first, tokens, total, *window) & (b.positions([total], 0) <= last),
-        sees_a_key=window[0] < 0,
+        sees_a_key=in_place or window[0] < 0,
+        sink=b.store(sink) if sink else b.number(0, q.dtype) if is_smooth else None,
     )
     return heads.merged(attended.y), k, v
 

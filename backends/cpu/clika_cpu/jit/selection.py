@@ -34,6 +34,8 @@ from clika_core.loops import (
 )
 from clika_cpu.jit.codegen.step_function import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
+from clika_cpu.jit.decoding.steps import decoder_steps, heads_per_key
+from clika_cpu.jit.decoding.visibility import Visibility
 from clika_cpu.jit.experts import ExpertMatMul
 from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.low_bit.lowering import LowBitMatMul
@@ -88,7 +90,7 @@ class Selector:
         self._first_mergeable = len(self.entries)  # The last step of a branch may not run.
 
     def _add(self, kernel: LoopKernel) -> None:
-        choices: dict[type, Callable[[Any], Step]] = {
+        choices: dict[type, Callable[[Any], Step | list[Step]]] = {
             Loop: loop_step,
             MatMul: self._matmul,
             Convolution: self._convolution,
@@ -101,7 +103,8 @@ class Selector:
             RunningTotal: lambda kernel: kernel.step(),
             LowBitMatMul: lambda kernel: kernel.step(self._weights, self._operands, self._target),
         }
-        step = choices[type(kernel)](kernel)
+        chosen = choices[type(kernel)](kernel)
+        step, *followers = chosen if isinstance(chosen, list) else [chosen]
         entry = Entry([step], kernel.nodes, kernel.flops, _bytes_moved(kernel, step))
         self.entries += [
             Entry([loop_step(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
@@ -111,6 +114,7 @@ class Selector:
             self.entries[-1] = both
         else:
             self.entries.append(entry)
+        self.entries += [Entry([follower], kernel.nodes) for follower in followers]
 
     def _matmul(self, kernel: MatMul) -> GemmStep:
         (batch, rows, columns), a, b = kernel.shape, kernel.a, kernel.b
@@ -237,7 +241,7 @@ class Selector:
         x, op = self._operands.contiguous(kernel.x), "add" if kernel.op == "sum" else kernel.op
         return WindowStep(kernel.shape, kernel.stores, x, kernel.windows, op, x.dtype)
 
-    def _attention(self, kernel: Attention) -> Step:
+    def _attention(self, kernel: Attention) -> Step | list[Step]:
         def turn(part: Expr) -> Expr:
             varies = part.op == "load" and part.payload.strides.varies(1)
             return load(self._operands.contiguous(part.payload, axis=1)) if varies else part
@@ -249,7 +253,13 @@ class Selector:
         is_stepped = any(part.op in STEP_FUNCTIONS and _has_products(part.args) for part in walk([kernel.score]))
         score = kernel.score if is_stepped else rewrite(kernel.score, scale)
         q, k, v = map(self._operands.contiguous, (kernel.q, kernel.k, kernel.v))
-        turned, products = rewrite(score, turn), self._target.product_type
+        visibility, products = Visibility.of(score), self._target.product_type
+        is_a_decoders = visibility.firsts or visibility.lasts or heads_per_key(kernel) > 1
+        # With a state, a token's result must not depend on how many others the run has.
+        has_state = any(node.operator == "clika.Appending" for node in self._partition.nodes)
+        if has_state or kernel.sink is not None or (is_a_decoders and products == F32):
+            return decoder_steps(kernel, (q, k, v), visibility, self._target)
+        turned = rewrite(score, turn)
         return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)
 
 

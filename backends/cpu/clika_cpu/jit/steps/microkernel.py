@@ -180,6 +180,9 @@ class Tile:
                 total = (memory + i * pitch + j * self.lanes).load(self.lanes)
                 variable.set(total if factors is None else total * factors[j])
 
+    def values(self) -> list[list[Value]]:
+        return [[variable.get() for variable in line] for line in self._sums]
+
     def store(self, memory: Pointer, pitch: Index) -> None:
         for i, line in enumerate(self._sums):
             for j, variable in enumerate(line):
