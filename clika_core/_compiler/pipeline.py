@@ -14,14 +14,16 @@ from clika_core._compiler.assignment import Assigner
 from clika_core._compiler.export.model import export
 from clika_core._compiler.half.placement import read_weights_as_stored
 from clika_core._compiler.partitioning import Group, Schedule
+from clika_core._compiler.pooling import scouting_body
 from clika_core._compiler.toolchain import Toolchain
 from clika_core._compiler.tracing import Trace, Tracer
 from clika_core._errors import ClikaError, PlanningWarning, Status
 from clika_core._ir.dims import TooComplex
 from clika_core._ir.graph import FUNCTION_BODY, FlatGraph, Path, graphs_by_path, subgraphs
+from clika_core._ir.growth import APPENDING
 from clika_core._ir.nodes import Node
 from clika_core._ir.observation import Observation
-from clika_core._ir.plan import Conditions, GiveUp, NoPlan, Plan, PlanStep, ProgramImage, Summary
+from clika_core._ir.plan import Check, Conditions, GiveUp, NoPlan, Plan, PlanStep, ProgramImage, Summary
 from clika_core._limits import MAX_TENSOR_BYTES
 from clika_core._plugins.calling import listed_nodes
 from clika_core._plugins.partitions import NeedsMoreInputs, Partition, PartitionCompiler, Program
@@ -33,6 +35,8 @@ from clika_core.ops._context import Context
 Hints = Mapping[Path, Observation]
 #: Any other refusal blames the model or the machine, so that no fallback would help.
 _BACKENDS_FAULT = (Status.UNIMPLEMENTED, Status.UNAVAILABLE, Status.INTERNAL)
+#: A check that always fails, and so hands what the run has seen to the next plan.
+_END_OF_SCOUTING = PlanStep(Check(Conditions((), ("0==1",), {}, MAX_TENSOR_BYTES, (), ())), (), ())
 
 
 @attrs.frozen
@@ -95,6 +99,8 @@ def compile_plan(job: Job, hints: Hints | None, failures: Sequence[_Failure] = (
     # 4. Assemble: write the steps down, with the transfers and checks between them.
     has_lasting_paths = _name_new_bodies(schedule, job.paths)
     plan = assemble(schedule, programs, checks, job.paths, toolchain, is_subgraph=bool(job.paths[job.graph]))
+    if _count_appending(schedule.order) < _count_appending(job.graph.nodes):
+        plan = plan._replace(steps=(*plan.steps, _END_OF_SCOUTING))
     hinted = tuple(hints) if hints is not None and context.wants_hints else None
     return plan._replace(hinted=hinted, is_worth_storing=has_lasting_paths and not failures)
 
@@ -109,6 +115,8 @@ def _trace_and_place(job: Job, assigner: Assigner, context: Context, hints: Hint
     kept_whole: set[int] = set()
 
     def expand(origin: Node, node: Node) -> FlatGraph | None:
+        if node.operator == f"clika.{APPENDING}" and node.resolved is None and context.wants_hints:
+            return scouting_body(node)
         return assigner.expansion(origin, node, to_stay_on_device=node.index not in kept_whole)
 
     while True:
@@ -174,6 +182,10 @@ def _warn_once(failures: Sequence[_Failure], reported: set[str]) -> None:
         warning = PlanningWarning(printable(f"{nodes} will fall back, because {new[0].reason}"))
         warning.__cause__ = new[0].error
         warnings.warn(warning, stacklevel=2)
+
+
+def _count_appending(nodes: Sequence[Node]) -> int:
+    return sum(node.operator == f"clika.{APPENDING}" for node in nodes)
 
 
 def _plan_that_gives_up(trace: Trace, entry: Conditions) -> Plan:

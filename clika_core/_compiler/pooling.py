@@ -62,6 +62,19 @@ def with_growth(graph: FlatGraph, growth: Growth) -> FlatGraph:
     )
 
 
+def scouting_body(appending: Node) -> FlatGraph:
+    """The node without its appending, for a plan that only finds out the shapes which a kernel before it gives."""
+    node, inputs = appending.attributes["node"], [Value("") for _ in appending.inputs]
+    length, _, *given = inputs
+    operands = [own and value for own, value in zip(node.inputs, given, strict=True)]
+    nodes = []
+    for position, _, slot, is_widened in appending.attributes["extensions"]:
+        operands[position] = past = Value("past")
+        held = slot._replace(dtype=np.dtype(np.float32)) if is_widened else slot
+        nodes.append(Node(CACHED_PAST, [length, given[position]], [past], {"slot": held}, "clika"))
+    return FlatGraph(inputs, [length, *node.outputs], [*nodes, attrs.evolve(node, inputs=operands)])
+
+
 def _appending(node: Node, extended: list[tuple[Extension, Value]], length: Value, earlier: Value | None) -> Node:
     """Each such node takes the new length from the one before, so that the graph's last output needs them all."""
     pools = {extension.input: pool for extension, pool in extended}
