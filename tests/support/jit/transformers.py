@@ -30,6 +30,10 @@ def _standard():
     for stage in range(4):
         text = f'y, "", "", y1 = Attention<qk_matmul_output_mode={stage}, softcap=3.0>(q, k, v, mask)'
         yield attention(text, mask=anything("N", "M", dtype=bool), kernel=None, **qkv)
+    odd = {"q": heads(7, "N", 21), "k": heads(1, "6*M", 21), "v": heads(1, "6*M", 43)}
+    yield attention("y = Attention<is_causal=1>(q, k, v)", **odd)
+    band = np.tri(2, 400, 300, dtype=bool) & ~np.tri(2, 400, 140, dtype=bool)
+    yield attention("y = Attention(q, k, k, mask)", q=heads(3, 2), k=heads(1, 400), mask=fed(band))
     spoilt = weights(1, 1, 5, 8)
     spoilt[0, 0, 2, 3] = np.nan
     mask = np.tri(5, 6, -1, dtype=bool)
@@ -70,6 +74,10 @@ def _grouped():
     yield grouped(", local_window_size=3, softcap=5.0", past=0, last="0")
     yield grouped(extra=', "", "", "", bias', bias=normal("B", 1, "N", "N+H"))
     yield grouped(past=160, length="N+H")
+    yield grouped(", local_window_size=200", past="20*M", tokens=1)
+    yield grouped(extra=', "", "", "", "", sink', past="9*M", tokens=3, sink=weights(4, scale=3))
+    norms = {"qn": weights(16, scale=1), "kn": weights(16, scale=2)}
+    yield grouped(", smooth_softmax=1, do_rotary=1", ', cos, sin, "", "", "", "", "", qn, kn', **tables, **norms)
 
 
 def _encoders():

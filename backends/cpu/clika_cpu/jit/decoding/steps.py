@@ -15,10 +15,10 @@ from clika_core.loops import Attention, Dim, Expr, Shape, Store, View, accumulat
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv
 from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
+from clika_cpu.jit.decoding.fetching import EvenFetch
 from clika_cpu.jit.decoding.sums import LOWEST, PIECE_KEYS, Sums
 from clika_cpu.jit.decoding.visibility import KEY_AXIS, Visibility, within
-from clika_cpu.jit.steps.lookahead import CACHE_LINE
-from clika_cpu.jit.steps.microkernel import FLOATS, Tile, streamed
+from clika_cpu.jit.steps.microkernel import FLOATS, UNROLL, Tile, streamed
 from clika_cpu.jit.target import Target
 
 #: The most rows that share one transposed copy of the keys.
@@ -28,7 +28,6 @@ FEW_ROWS = 12
 #: The pieces in one task, when the keys are shared out.
 TASK_PIECES = 2
 MAX_GROUP = 64
-_LINE = CACHE_LINE // F32.itemsize
 
 
 def heads_per_key(kernel: Attention) -> int:
@@ -162,8 +161,8 @@ class _Emitter:
         k, padded = self.k, ceildiv(self.rows, height) * height
         self._read_queries(padded)
         seen_begin, seen_end = self._span_of(0, padded)
-        # With a single tile, each panel of keys is used once, and the time goes to waiting for memory.
-        is_streamed = is_one_token and height == self.group
+        # A single tile uses each panel of keys once, so all the panels take turns in one place.
+        is_alone = is_one_token and height == self.group
         for piece in k.loop(first_piece, end_piece):
             own = k.at(self.step.partial, self.unit, piece).address
             records = k.pointer(k.select(self.shares_keys, own, self.records.address), F32)
@@ -171,15 +170,20 @@ class _Emitter:
                 for row in k.loop(0, padded):
                     self.sums.clear(k, records + row * self.sums.size)
             start = piece * PIECE_KEYS
-            for key in () if is_streamed else self._panels(*self._clipped(start, seen_begin, seen_end)):
-                self._turn_keys(key, self.turned_keys + (key - start) * self.pitch, fetches_values=is_one_token)
+            ahead = self._fetch(start, seen_end, height) if is_one_token else None
+            for key in () if is_alone else self._panels(*self._clipped(start, seen_begin, seen_end)):
+                self._turn_keys(key, self.turned_keys + (key - start) * self.pitch, ahead)
             for top in k.loop(0, padded, height):
                 begin, end = self._clipped(start, *self._span_of(top, height))
                 with k.when(begin < end):
-                    self._multiply_keys(top, height, start, begin, end, is_streamed)
+                    for key in self._panels(begin, end):
+                        panel = self.turned_keys + (0 if is_alone else (key - start) * self.pitch)
+                        if is_alone:
+                            self._turn_keys(key, panel, ahead)
+                        self._multiply_keys(top, height, panel, self.scores + (key - start), ahead)
                     for row in k.loop(0, height):
                         self._weigh(top, row, records + (top + row) * self.sums.size, start, begin, end)
-                    self._multiply_values(records + top * self.sums.size, height, start, begin, end, is_one_token)
+                    self._multiply_values(records + top * self.sums.size, height, start, begin, end, ahead)
 
     def _read_queries(self, padded: Index) -> None:
         k = self.k
@@ -209,27 +213,38 @@ class _Emitter:
     def _line(self, view: View, key: Index) -> Pointer:
         return self.k.at(view, self.unit * self.group) + key * self.k.dim(view.strides.stride(1) or 0)
 
-    def _turn_keys(self, first: Index, panel: Pointer, *, fetches_values: bool) -> None:
+    def _fetch(self, start: Index, seen_end: Value, height: int) -> EvenFetch | None:
+        """For the piece after the one at `start`, or else for the rest of that one."""
+        k, views = self.k, (self.step.k, self.step.v)
+        if any(view.strides.stride(1) != view.shape[2] for view in views):
+            return None
+        first = k.select(start + PIECE_KEYS < seen_end, start + PIECE_KEYS, start)
+        row_bytes = max(self.depth, self.sums.depth) * F32.itemsize
+        tiles, stripes = ceildiv(self.group, height), ceildiv(self.sums.depth, self._stripe(height))
+        turns = PIECE_KEYS * self.pitch // self.lanes**2
+        steps = tiles * (PIECE_KEYS // self.width * self.depth + stripes * PIECE_KEYS)
+        size, calls = k.min(seen_end - first, PIECE_KEYS) * row_bytes, dims.static(turns + steps // UNROLL)
+        return EvenFetch([self._line(view, first) for view in views], size, PIECE_KEYS * row_bytes, calls)
+
+    def _stripe(self, height: int) -> int:
+        """How much of the values' depth a tile spans."""
+        return min(self.height * self.vectors // height, 8) * self.lanes
+
+    def _turn_keys(self, first: Index, panel: Pointer, ahead: EvenFetch | None) -> None:
         k, lanes = self.k, self.lanes
         for left in k.loop(0, self.width, lanes):
             lines = [self._line(self.step.k, k.min(self.keys - 1, first + left + i)) for i in range(lanes)]
             for at, mask in k.vectors(0, self.depth, lanes):
-                for i in range(0, lanes * lanes, _LINE) if fetches_values else ():
-                    (self._line(self.step.v, first + left) + (at * lanes + i)).prefetch()
+                if ahead is not None:
+                    ahead.advance()
                 for i, vector in enumerate(operations.transposed([(line + at).load(lanes, mask) for line in lines])):
                     (panel + ((at + i) * self.width + left)).store(vector)
 
-    def _multiply_keys(
-        self, top: Index, height: int, start: Index, begin: Value, end: Value, is_streamed: bool
-    ) -> None:
+    def _multiply_keys(self, top: Index, height: int, panel: Pointer, scores: Pointer, ahead: EvenFetch | None) -> None:
         rows = [self.queries + top * self.pitch + i * self.pitch for i in range(height)]
-        for key in self._panels(begin, end):
-            panel = self.turned_keys if is_streamed else self.turned_keys + (key - start) * self.pitch
-            if is_streamed:
-                self._turn_keys(key, panel, fetches_values=True)
-            tile = Tile(self.k, FLOATS, height, self.vectors)
-            tile.accumulate(self.depth, rows, 1, streamed(FLOATS, panel, self.vectors))
-            tile.store(self.scores + (key - start), PIECE_KEYS)
+        tile = Tile(self.k, FLOATS, height, self.vectors)
+        tile.accumulate(self.depth, rows, 1, streamed(FLOATS, panel, self.vectors), ahead)
+        tile.store(scores, PIECE_KEYS)
 
     def _weigh(self, top: Index, row: Index, record: Pointer, start: Index, begin: Value, end: Value) -> None:
         """Turn a row's products into weights, in place."""
@@ -253,24 +268,22 @@ class _Emitter:
         self.factors[2 * row], self.factors[2 * row + 1] = self.sums.merge_weights(k, record, peak, total.get())
 
     def _multiply_values(
-        self, records: Pointer, height: int, start: Index, begin: Value, end: Value, fetches_keys: bool
+        self, records: Pointer, height: int, start: Index, begin: Value, end: Value, ahead: EvenFetch | None
     ) -> None:
         k, lanes, depth = self.k, self.lanes, self.sums.depth
-        vectors = min(self.height * self.vectors // height, 8)
-        whole = depth - depth % (vectors * lanes)
+        stripe = self._stripe(height)
+        whole = depth - depth % stripe
         rows = [self.scores + (begin - start) + i * PIECE_KEYS for i in range(height)]
-        stripes = ((left, vectors * lanes) for left in k.loop(0, whole, vectors * lanes))
+        stripes = ((left, stripe) for left in k.loop(0, whole, stripe))
         for left, count in itertools.chain(stripes, [(whole, depth - whole)] if whole < depth else []):
             offsets = range(0, count, lanes)
 
             def columns(step: Index, left: Index = left, count: int = count) -> list[Value]:
-                for at in range(0, count, _LINE) if fetches_keys else ():
-                    (self._line(self.step.k, begin + step) + left + (PIECE_KEYS * self.depth + at)).prefetch()
                 line = self._line(self.step.v, begin + step) + left
                 return [(line + at).load(lanes, k.first_lanes(count - at, lanes)) for at in range(0, count, lanes)]
 
             tile = Tile(k, FLOATS, height, len(offsets))
-            tile.accumulate(end - begin, rows, 1, columns)
+            tile.accumulate(end - begin, rows, 1, columns, ahead)
             for i, line in enumerate(tile.values()):
                 factors = self.factors[2 * i], self.factors[2 * i + 1]
                 for at, sums in zip(offsets, line, strict=True):

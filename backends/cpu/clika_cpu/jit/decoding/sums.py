@@ -1,7 +1,7 @@
 """The running sums of one query, and the order in which they are added up.
 
-Keys fall into pieces by their position. Each piece is summed by itself, and the pieces are merged from first to last. So
-a query's result is the same, bit for bit, whichever other queries or threads work beside it.
+Keys fall into pieces by their position. Each piece is summed by itself, and the pieces are merged from first to last.
+So a query's result is the same, bit for bit, whichever other queries or threads work beside it.
 """
 
 from __future__ import annotations

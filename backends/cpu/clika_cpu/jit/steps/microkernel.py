@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import attrs
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.function import Function
 from clika_cpu.jit.codegen.values import BF16, F16, F32, I8, I16, I32, U8, U16, Index, Pointer, Value
-from clika_cpu.jit.steps.lookahead import Lookahead
 from clika_cpu.jit.target import Target
 
 # Unrolling further gains nothing and takes longer to compile, but a depth of a few steps needs no loop at all.
@@ -19,6 +19,12 @@ FEW_STEPS = 4
 
 #: The vectors of the right operand at a step along the depth.
 Columns = Callable[[Index], Sequence[Value]]
+
+
+class Fetching(Protocol):
+    """Fetches a little from memory as a tile takes some steps along the depth."""
+
+    def advance(self, steps: int) -> None: ...
 
 
 @attrs.frozen
@@ -137,7 +143,7 @@ class Tile:
         self._sums = [[f.variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def accumulate(
-        self, steps: Index, rows: Sequence[Pointer], stride: Index, columns: Columns, ahead: Lookahead | None = None
+        self, steps: Index, rows: Sequence[Pointer], stride: Index, columns: Columns, ahead: Fetching | None = None
     ) -> None:
         """Add `steps` outer products. The rows advance by `stride` elements at each."""
         f = self._f
