@@ -16,7 +16,9 @@ from clika_cpu.jit.target import Target
 
 _DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))]
 _lowerer = Lowerer(
-    _DTYPES, [*recurrent.lowering, *low_bit.lowering, *experts.lowering, *running_totals.lowering, *trees.lowering], for_decoders=True
+    _DTYPES,
+    [*recurrent.lowering, *low_bit.lowering, *experts.lowering, *running_totals.lowering, *trees.lowering],
+    for_decoders=True,
 )
 
 

@@ -13,7 +13,7 @@ import attrs
 
 from clika_core.loops import Attention, Dim, Expr, Shape, Store, View, accumulator, dims
 from clika_cpu.jit.codegen import functions, operations
-from clika_cpu.jit.codegen.kernel import Kernel, Point, Step, ceildiv
+from clika_cpu.jit.codegen.step_function import Point, Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
 from clika_cpu.jit.decoding.fetching import EvenFetch
 from clika_cpu.jit.decoding.sums import LOWEST, PIECE_KEYS, Sums
@@ -65,11 +65,11 @@ class Work:
     def few_queries(self) -> int:
         return max(FEW_ROWS // self.group, 1)
 
-    def cycles(self, k: Kernel) -> Index:
+    def cycles(self, k: StepFunction) -> Index:
         batch, queries, depth = k.dims(self.shape)
         return batch * (queries + 3) * (k.dim(self.keys) + 8) * depth // k.target.lanes
 
-    def shares_keys(self, k: Kernel) -> Value:
+    def shares_keys(self, k: StepFunction) -> Value:
         """Whether each piece's sums are stored, for the `MergeStep`."""
         is_few = k.value(k.dim(self.shape[1])) <= self.few_queries
         return is_few & (k.dim(self.keys) > TASK_PIECES * PIECE_KEYS) & (k.threads_for(self.cycles(k)) > 1)
@@ -90,7 +90,7 @@ class PiecesStep(Step):
     def name(self) -> str:
         return "attention.decoder"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         _Emitter(self, k).emit()
 
 
@@ -104,7 +104,7 @@ class MergeStep(Step):
     def name(self) -> str:
         return "attention.merge"
 
-    def emit(self, k: Kernel) -> None:
+    def emit(self, k: StepFunction) -> None:
         work, sums, lanes = self.work, self.work.sums, k.target.lanes
         (batches, queries, _), pieces = k.dims(work.shape), k.dim(self.partial.shape[1])
         count, record = k.select(work.shares_keys(k), batches, 0), k.scratch(F32, sums.size)
@@ -119,7 +119,7 @@ class MergeStep(Step):
 
 
 class _Emitter:
-    def __init__(self, step: PiecesStep, k: Kernel) -> None:
+    def __init__(self, step: PiecesStep, k: StepFunction) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
         self.sums, self.group = step.work.sums, step.work.group
         self.vectors, self.height = next(iter(FLOATS.heights(k.target).items()))

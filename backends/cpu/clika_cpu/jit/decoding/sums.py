@@ -13,7 +13,7 @@ import numpy as np
 
 from clika_core.loops import Expr, Store
 from clika_cpu.jit.codegen import functions, operations
-from clika_cpu.jit.codegen.kernel import Kernel, Point, finish
+from clika_cpu.jit.codegen.step_function import Point, StepFunction, finish
 from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
 
 PIECE_KEYS = 128
@@ -42,12 +42,12 @@ class Sums:
     def size(self) -> int:
         return self.peak_at + self.lanes
 
-    def clear(self, k: Kernel, record: Pointer) -> None:
+    def clear(self, k: StepFunction, record: Pointer) -> None:
         for at in k.loop(0, self.peak_at, self.lanes):
             (record + at).store(k.constant(0, F32, self.lanes))
         record[self.peak_at] = LOWEST
 
-    def merge_weights(self, k: Kernel, record: Pointer, peak: Value, total: Value) -> tuple[Value, Value]:
+    def merge_weights(self, k: StepFunction, record: Pointer, peak: Value, total: Value) -> tuple[Value, Value]:
         """Take in a piece's weights. Gives the factors that `merge_values` needs for the record's sums and its own."""
         old = record[self.peak_at]
         record[self.peak_at] = new = k.max(old, peak)
@@ -55,15 +55,15 @@ class Sums:
         self.merge_values(k, record + self.total_at, total, factors)
         return self.guarded(k, factors[0]), self.guarded(k, factors[1])
 
-    def merge_values(self, k: Kernel, place: Pointer, sums: Value, factors: Sequence[Value]) -> None:
+    def merge_values(self, k: StepFunction, place: Pointer, sums: Value, factors: Sequence[Value]) -> None:
         place.store(k.fma(sums, factors[1], place.load(self.lanes) * factors[0]))
 
-    def guarded(self, k: Kernel, weight: Value) -> Value:
+    def guarded(self, k: StepFunction, weight: Value) -> Value:
         """A row that is to be zeroed keeps its NaN in the total alone, since 0 * NaN among the values is still NaN."""
         return k.select(weight > 0.0, weight, 0.0) if self.nan_to_zero else weight
 
     def finish(
-        self, k: Kernel, record: Pointer, stores: Sequence[Store], batch: Index, query: Index, keys: Index
+        self, k: StepFunction, record: Pointer, stores: Sequence[Store], batch: Index, query: Index, keys: Index
     ) -> None:
         total = operations.across("add", (record + self.total_at).load(self.lanes))
         if self.sink is not None:

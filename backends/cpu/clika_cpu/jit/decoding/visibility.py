@@ -9,7 +9,7 @@ import attrs
 
 from clika_core.loops import Expr, accumulator, const, expr, walk
 from clika_cpu.jit.codegen import operations
-from clika_cpu.jit.codegen.kernel import Kernel, Point
+from clika_cpu.jit.codegen.step_function import Point, StepFunction
 from clika_cpu.jit.codegen.values import BOOL, F32, I32, I64, Index, Value
 
 KEY_AXIS = 2
@@ -49,7 +49,7 @@ class Visibility:
         hidden = _hidden(score)
         return cls(score, tuple(firsts), tuple(lasts), hidden if _varies_with_key(hidden) else None)
 
-    def span(self, k: Kernel, batch: Index, query: Index, keys: Index) -> tuple[Value, Value]:
+    def span(self, k: StepFunction, batch: Index, query: Index, keys: Index) -> tuple[Value, Value]:
         """Where the keys that can matter to a query begin and end."""
         at_first_key = Point(k, [batch, query, 0], KEY_AXIS, 1)
         begin, end = k.value(0), k.value(keys)
@@ -62,7 +62,7 @@ class Visibility:
         return (begin, end) if self.hidden is None else self._without_hidden_ends(k, batch, query, begin, end)
 
     def _without_hidden_ends(
-        self, k: Kernel, batch: Index, query: Index, begin: Value, end: Value
+        self, k: StepFunction, batch: Index, query: Index, begin: Value, end: Value
     ) -> tuple[Value, Value]:
         """If all the keys are hidden, all stay: the lowest float then weighs them alike."""
         lanes = k.target.lanes
@@ -86,7 +86,7 @@ class Visibility:
         return k.select(shows_none, begin, k.max(low.get(), begin)), k.min(high.get(), end)
 
 
-def within(k: Kernel, start: Index, begin: Value, end: Value) -> Value:
+def within(k: StepFunction, start: Index, begin: Value, end: Value) -> Value:
     """Which keys of the vector at `start` lie from `begin` to before `end`."""
     lanes = k.target.lanes
     low, high = (k.min(k.max(edge - start, 0), lanes).cast(I32) for edge in (begin, end))
