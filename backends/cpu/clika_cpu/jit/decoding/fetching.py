@@ -8,7 +8,7 @@ from clika_cpu.jit.codegen.values import U8, Index, Pointer
 from clika_cpu.jit.steps.lookahead import CACHE_LINE
 
 #: One core gets more from memory in several streams than in one. So many run through the keys, and through the values.
-STREAMS = 4
+STREAMS = 2
 _ONE_LINE = 256
 
 
