@@ -79,7 +79,8 @@ class Comparison:
 
     def of(self, names: Sequence[str]) -> list[Difference]:
         """Run both sides with these values as the outputs."""
-        return self.between(*(side(names) for side in self.sides), names=names)
+        reference, other = self.sides
+        return self.between(reference(names), other(names), names)
 
     def between(self, reference: Fetched, other: Fetched, names: Sequence[str]) -> list[Difference]:
         differences = []

@@ -8,7 +8,7 @@ import math
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import attrs
 import numpy as np
@@ -21,6 +21,7 @@ from clika_core._cli.values import allowed_error, error_of, ir_graph_of, random_
 from clika_core._frontend.files.naming import FreshNames
 from clika_core._frontend.files.traversal import graphs_within, nodes_within, values_of
 from clika_core._onnx_model import OnnxModel
+from clika_core._types import Array
 
 #: One node in float32 or wider has only its own rounding, so it is held to less than a whole model is.
 _ONE_NODE_TOLERANCE = 1e-4
@@ -93,7 +94,7 @@ def _can_be_checked(node: ir.Node, name: str, values: Mapping[str, Any]) -> bool
     return is_readable and not overflowed and not random_nodes([node])
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: Any) -> TypeGuard[Array]:
     """Of one of numpy's own types, which are those that ONNX Runtime takes and gives."""
     return isinstance(value, np.ndarray) and value.dtype.type.__module__ == "numpy"
 

@@ -141,7 +141,8 @@ def _check_operands(formals: Sequence[OpSchema.FormalParameter], values: Sequenc
 
 def _attribute(name: str, value: Any, schema: OpSchema | None) -> onnx.AttributeProto:
     """Python's values do not say whether 1 is an int or a float, or what an empty tuple would hold."""
-    kind: Any = None if schema is None else schema.attributes[name].type.value
+    declared: Any = None if schema is None else schema.attributes[name].type
+    kind = None if declared is None else declared.value
     if isinstance(value, np.ndarray):
         value = onnx.numpy_helper.from_array(value)
     elif kind == onnx.AttributeProto.FLOAT:

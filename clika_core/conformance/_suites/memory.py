@@ -46,7 +46,8 @@ def _zeros_like(device: Device, array: Array) -> object:
 @_promise
 def transfers_keep_every_value(device: Device) -> None:
     arrays = [np.array([True, False, True])]
-    for integers in map(np.iinfo, ("int8", "uint8", "int16", "int32", "uint32", "int64", "uint64")):
+    for name in ("int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"):
+        integers = np.iinfo(name)
         arrays.append(np.array([integers.min, integers.min + 1, 1, integers.max - 1, integers.max], integers.dtype))
     for floats in map(np.finfo, ("float16", "float32", "float64")):
         extremes = [floats.max, floats.min, floats.smallest_normal, 1 + floats.eps, np.nan, np.inf, -np.inf]

@@ -19,7 +19,7 @@ def conv2d(
 ) -> Array:
     x = np.pad(x.astype(F64), [(0, 0), (0, 0), (pads[0], pads[2]), (pads[1], pads[3])])
     span = [(k - 1) * d + 1 for k, d in zip(w.shape[2:], dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(x, tuple(span), (2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(x, tuple(span), (2, 3))
     taps = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
     return np.einsum("nchwij,fcij->nfhw", taps, w.astype(F64), optimize=True)
 

@@ -104,7 +104,7 @@ class Subject:
 
     def _data_set(self, rng: Generator, sizes: Mapping[str, int], filler: Filler) -> DataSet:
         shapes = {name: tuple(sizes[d] if isinstance(d, str) else d for d in ds) for name, ds in self.inputs.items()}
-        inputs = {name: np.asarray(filler(rng, shape), self.dtype) for name, shape in shapes.items()}
+        inputs: dict[str, Array] = {name: np.asarray(filler(rng, shape), self.dtype) for name, shape in shapes.items()}
         wide = {
             name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in {**inputs, **self.constants}.items()
         }

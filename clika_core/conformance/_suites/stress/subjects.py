@@ -74,8 +74,8 @@ def _along_axes(op_type: str, formula: Callable[..., Any], operands: str = "bloc
 
 
 def _products(**fields: Any) -> None:
-    inputs = {"a": ("N", "M"), "a_twin": ("N", "M"), "b": ("M", "K"), "b_twin": ("M", "K"), "wide": ("M", "N")}
-    inputs |= {"narrow": ("N", 7), "flat": (7, "M")}
+    inputs: dict[str, tuple[int | str, ...]] = {"a": ("N", "M"), "a_twin": ("N", "M"), "narrow": ("N", 7)}
+    inputs |= {"b": ("M", "K"), "b_twin": ("M", "K"), "wide": ("M", "N"), "flat": (7, "M")}
     calls = _calls("a b, a_twin b, a b_twin, a wide, narrow w, narrow w_twin, narrow w_negative, w flat")
     _add(Subject("MatMul", np.matmul, inputs, calls, _weights((7, 7), fields.get("dtype", np.float32)), **fields))
 
