@@ -34,6 +34,10 @@ class ClikaError(Exception):
         return type(self), (self.code, self.message)
 
 
+class WrongForm(TypeError):
+    """The cause of an INTERNAL error in which a plugin's result has another type or shape than was planned."""
+
+
 class PlanningWarning(RuntimeWarning):
     """A backend failed to compile some nodes, which fall back to its kernels or to the CPU."""
 

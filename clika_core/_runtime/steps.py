@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clika_core._errors import ClikaError, Status
+from clika_core._errors import ClikaError, Status, WrongForm
 from clika_core._ir import plan
 from clika_core._ir.graph import Path
 from clika_core._ir.observation import Observation, observe
@@ -156,7 +156,8 @@ class KernelCall:
         compute = (lambda: function(*arguments)) if function else (lambda: self._with_bodies(arguments, run))
         results = call_kernel(node, self._call.outputs, compute, self._plugin)
         if self._promised is not None and (problem := self._promised.mismatch(results, run.sizes)):
-            raise ClikaError(Status.INTERNAL, f"{node}, in plugin {self._plugin!r}: the kernel's {problem}")
+            message = f"{node}, in plugin {self._plugin!r}: the kernel's {problem}"
+            raise ClikaError(Status.INTERNAL, message) from WrongForm(problem)
         if run.times is not None:
             self._device.synchronize()
             name = f"{self._kernel.family}:{node.op_type}"
@@ -197,7 +198,7 @@ class ProgramCall:
             else:
                 results = self.program(arguments, run.sizes, run.times)
             if self.promised is not None and (problem := self.promised.mismatch(results, run.sizes)):
-                raise TypeError(problem)
+                raise WrongForm(problem)
             return results
         except (ClikaError, MemoryError):
             raise

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clika_core._errors import ClikaError, PlanningWarning, Status
+from clika_core._errors import ClikaError, PlanningWarning, Status, WrongForm
 from clika_core._plugins.registry import installed, register_plugin
 from clika_core.conformance._cases import Settings
 from clika_core.conformance._comparison import Mismatch
@@ -116,6 +116,8 @@ def verdict_of(check: Callable[[Settings], None], settings: Settings) -> Verdict
     except Mismatch as mismatch:
         return Outcome.WRONG, str(mismatch)
     except ClikaError as error:
+        if isinstance(error.__cause__, WrongForm):  # The runtime saw it first, but it is a wrong result all the same.
+            return Outcome.WRONG, error.message
         return _OUTCOME_OF_STATUS.get(error.code, Outcome.WRONG), error.message
     except Exception as error:
         return Outcome.CRASHED, f"{type(error).__name__}: {error}"

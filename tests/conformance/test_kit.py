@@ -62,8 +62,8 @@ def faults(tmp_path_factory):
     ("name", "outcome", "message"),
     [
         ("Abs", "wrong", "1 of 2 elements differ; at [1] expected 2.25, found -2.25"),
-        ("Ceil", "wrong", "expected float32[2], found float32[1, 2]"),
-        ("Floor", "wrong", "expected float32[2], found float64[2]"),
+        ("Ceil", "wrong", "must be float32[2], but is float32[1, 2]"),
+        ("Floor", "wrong", "must be float32[2], but is float64[2]"),
         ("strict", "wrong", "2 of 2 elements differ"),
         ("Cos", "crashed", "the process died: Killed"),
         ("Tan", "crashed", "the launch failed"),

@@ -32,7 +32,9 @@ def test_the_case_finds_nothing_without_a_bug(name):
 def test_the_case_finds_the_bug(bug):
     outcome, message = verdict(bug.case, bug)
     assert outcome is Outcome.WRONG
-    assert re.search("expected|shares memory|zero-size array", message), "the variant has another fault than its bug"
+    assert re.search("expected|must be float32|shares memory|zero-size array", message), (
+        "the variant has another fault than its bug"
+    )
 
 
 def test_the_docs_list_every_bug():

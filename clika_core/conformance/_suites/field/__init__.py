@@ -50,9 +50,10 @@ def _check_variants(name: str, settings: Settings) -> None:
         except Mismatch as mismatch:
             raise Mismatch(f"{label}: {mismatch}") from mismatch
         except ClikaError as error:
-            refusals.append(ClikaError(error.code, f"{label}: {error.message}"))
+            refusals.append((label, error))
     if refusals:
-        raise min(refusals, key=lambda error: error.code is Status.UNIMPLEMENTED)
+        label, worst = min(refusals, key=lambda refusal: refusal[1].code is Status.UNIMPLEMENTED)
+        raise ClikaError(worst.code, f"{label}: {worst.message}") from worst.__cause__
 
 
 def _generator(name: str) -> Generator:
