@@ -86,14 +86,13 @@ def write_adder():
         index = Mod(whole, eight)
         logits = Gather(table, index)
     }"""
+    Path("config.json").write_text('{"eos_token_id": 7}')
     return write(text, table=np.eye(8, dtype=np.float32))
 
 
-@pytest.mark.parametrize(("prompt", "text"), [("one two", "one two three six four"), ("three four", "three four")])
-def test_generate_reads_its_cache_and_stops(example, prompt, text):
-    assert example("generate_text.py", write_adder(), prompt, "--tokenizer", "tokenizer.json", "--tokens", "3") == [
-        text
-    ]
+def test_generate_reads_its_cache_and_stops(example):
+    lines = example("generate_text.py", write_adder(), "one two", "three four", "--tokens", "3")
+    assert lines == ["one two three six four", "three four"]
 
 
 @pytest.mark.filterwarnings("ignore:fake.0 lacks")
@@ -106,6 +105,6 @@ def test_generate_keeps_the_cache_on_the_device(example, monkeypatch):
     with fake_device(kernels) as device:
         downloaded, download = [], device.download
         monkeypatch.setattr(device, "download", lambda tensor: downloaded.append(tensor.shape) or download(tensor))
-        options = ["--tokenizer", "tokenizer.json", "--tokens", "3", "--device", "fake"]
+        options = ["--tokens", "3", "--device", "fake"]
         assert example("generate_text.py", write_adder(), "one two", *options) == ["one two three six four"]
     assert max(map(len, downloaded)) == 3
