@@ -26,7 +26,7 @@ def figures(runs, row, engine, peers):
     }
 
 
-def chart(speedups, path):
+def chart(speedups, path, peers="ONNX Runtime and OpenVINO"):
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "clika", "font.size": 9})
@@ -34,7 +34,7 @@ def chart(speedups, path):
     figure, axes = pyplot.subplots(figsize=(6.5, 0.27 * len(rows) + 0.7), layout="constrained")
     axes.bar_label(axes.barh(rows, [speedups[row] for row in rows], color="#3b6fb6"), fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("speed-up over the faster of ONNX Runtime and OpenVINO")
+    axes.set_xlabel(f"speed-up over the faster of {peers}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.08, y=0.01)
     figure.savefig(path, metadata={"Date": None})

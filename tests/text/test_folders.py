@@ -105,7 +105,8 @@ def test_embeddings_may_be_a_file_of_their_own(tmp_path):
     )
     write(lookup, tmp_path / "embed_tokens.onnx", t=SUCCESSORS)
     text = f"""(float[b, n, {size}] inputs_embeds, float[b, p, {size}] past) => (float[b, n, {size}] logits,
-        float[b, t, {size}] present) {{ present = Concat<axis = 1>(past, inputs_embeds) logits = Relu(inputs_embeds) }}"""
+        float[b, t, {size}] present) {{
+        present = Concat<axis = 1>(past, inputs_embeds) logits = Relu(inputs_embeds) }}"""
     write(text, tmp_path / "decoder_model_merged.onnx")
     assert continued(write_companions(tmp_path)) == "bcd"
 

@@ -55,8 +55,8 @@ class DynamicInt8:
 
     def product(self, editor: Editor, node: ir.Node, weights: Array, store: Store, *, is_vocabulary: bool) -> ir.Value:
         steps, scale, zero_point = self._quantized_input(editor, node)
-        columns, scales = store(weights, _int8_columns)
-        sums = editor.insert(node, "MatMulInteger", [steps, columns, zero_point])
+        columns, scales = store(weights, _uint8_columns)
+        sums = editor.insert(node, "MatMulInteger", [steps, columns, zero_point, np.uint8(128)])
         floats = editor.insert(node, "Cast", [sums], to=int(ir.DataType.FLOAT))
         return editor.insert(node, "Mul", [floats, editor.insert(node, "Mul", [scale, scales])])
 
@@ -80,9 +80,10 @@ def _int8_rows(weights: Array) -> tuple[Array, Array]:
     return np.rint(weights / scales).astype(np.int8), scales
 
 
-def _int8_columns(weights: Array) -> tuple[Array, Array]:
+def _uint8_columns(weights: Array) -> tuple[Array, Array]:
+    """Unsigned, around 128: without VNNI, ONNX Runtime's sums overflow on signed weights of the full range."""
     steps, scales = _int8_rows(weights)
-    return steps.T, scales.ravel()
+    return steps.T.view(np.uint8) ^ np.uint8(128), scales.ravel()
 
 
 def _insert_microsoft(editor: Editor, before: ir.Node, op_type: str, inputs: list[Any], **attributes: int) -> ir.Value:
