@@ -157,7 +157,9 @@ def _compile_partition(
 
     def partition() -> Partition:
         inputs, outputs = schedule.boundary(group)
-        return Partition(list(group), inputs, outputs, device, toolchain.options, toolchain.weights[device], export)
+        options, weights = toolchain.options, toolchain.weights[device]
+        has_state = _count_appending(schedule.order) > 0
+        return Partition(list(group), inputs, outputs, device, options, weights, export, has_state=has_state)
 
     try:
         return compiler.compile(partition())

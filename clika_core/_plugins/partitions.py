@@ -41,6 +41,8 @@ class Partition:
     #: With `threads` resolved to a number.
     options: CompileOptions
     weights: Weights
+    #: Whether its plan serves a state whose caches grow, as a decoder's do.
+    has_state: bool = attrs.field(default=False, kw_only=True)
     #: Filled in by the compiler, so that this module needs neither it nor onnx.
     _export: Callable[[Partition, int | None], onnx.ModelProto] = attrs.field(repr=False)
 
@@ -83,12 +85,13 @@ class StepTime:
 class Program(Protocol):
     """A compiled partition. Many threads may call it at once.
 
-    Two more methods are optional:
+    Three more methods are optional:
 
     - `memory_needed(sizes)` gives the bytes of one call. A run whose `memory_limit` lacks them never makes the call.
     - `run_into(inputs, sizes, times, buffers)` is a call with a buffer, or None, for each output. It writes an output
       straight into its buffer and returns that very object, or else returns a fresh array and leaves the buffer alone:
       it must do so if the buffer's type, shape or strides do not fit. No buffer overlaps an input or another buffer.
+    - `run_together(inputs, sizes)` takes a list of each, and gives the list of what separate calls would, bit for bit.
     """
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:

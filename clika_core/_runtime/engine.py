@@ -8,7 +8,7 @@ import functools
 import operator
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -17,14 +17,16 @@ from numpy import ndarray
 from clika_core import _forking
 from clika_core._errors import invalid
 from clika_core._ir.graph import Path
-from clika_core._ir.growth import Growth
+from clika_core._ir.growth import Growth, NeedsRoom
 from clika_core._ir.plan import KeptPlans, Summary
 from clika_core._plugins.partitions import StepTime
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
 from clika_core._runtime import budget, tensors
+from clika_core._runtime.admission import WrongPlan
 from clika_core._runtime.bound_outputs import BoundOutputs, are_plainly_apart
 from clika_core._runtime.contents import Contents
+from clika_core._runtime.loaded_plan import LoadedPlan
 from clika_core._runtime.plan_sources import Keeper, LazyCompiler, Variant
 from clika_core._runtime.session import Route, Session
 from clika_core._runtime.steps import Site
@@ -131,6 +133,21 @@ class Engine:
         limit = self._options.memory_limit
         with self.device.activate(self.stream), budget.limited(limit) if limit else contextlib.nullcontext():
             return self._run_checked(inputs, bound, options)
+
+    def run_together(self, inputs: Sequence[Mapping[str, Any]]) -> dict[int, list[Any]]:
+        """By position, the results of those runs that could share a plan. Their inputs have been checked."""
+        groups: dict[LoadedPlan, list[tuple[int, list[Any], Mapping[str, int]]]] = {}
+        for position, named in enumerate(inputs if self._has_quick_path else ()):
+            given = [named[name] for name in self._names]
+            with contextlib.suppress(NeedsRoom):
+                if len(given) == len(named) and (route := self._session.route_for(given)):
+                    groups.setdefault(route.plan, []).append((position, given, route.sizes))
+        results: dict[int, list[Any]] = {}
+        for plan, group in groups.items():
+            positions, arrays, sizes = zip(*group, strict=True)
+            with contextlib.suppress(NeedsRoom, WrongPlan):
+                results.update(zip(positions, plan.run_together(arrays, sizes), strict=True))
+        return results
 
     def _run_in_place(self, inputs: list[Any], bound: Any, route: Route) -> list[Any] | None:
         """The usual bound run: a separate array of the right form for every output. None if this is no such run."""

@@ -13,7 +13,7 @@ from clika_core._plugins.partitions import StepTime
 from clika_core._runtime import budget
 from clika_core._runtime.admission import WrongPlan, admission
 from clika_core._runtime.steps import BodyBinder, Forms, ProgramCall, Run, Site, StepFunction, function_of
-from clika_core._stopping import current_stop
+from clika_core._stopping import current_stop, raise_if_stopped
 
 Times = list[StepTime] | None
 _NO_BUFFERS: Mapping[int, Any] = {}
@@ -74,6 +74,23 @@ class LoadedPlan:
             raise
         except Exception as error:
             raise call.failure(error) from error
+
+    def run_together(self, inputs: Sequence[Sequence[Any]], sizes: Sequence[Mapping[str, int]]) -> list[list[Any]]:
+        """Several runs of a plan that has served before, each step for all of them in turn."""
+        self.uses += len(inputs)
+        all_slots = [[*given, *self.plan.slots[len(given) :]] for given in inputs]
+        runs = [Run(own, None, _NO_BUFFERS) for own in sizes]
+        for function, reads, writes, frees in self._steps:
+            raise_if_stopped()
+            arguments = [[slots[slot] for slot in reads] for slots in all_slots]
+            if isinstance(function, ProgramCall):
+                results = function.together(arguments, runs)
+            else:
+                results = [*map(function, arguments, runs)]
+            for slots, own in zip(all_slots, results, strict=True):
+                for slot, value in (*zip(writes, own, strict=False), *((slot, None) for slot in frees)):
+                    slots[slot] = value
+        return [[slots[slot] for slot in self.plan.outputs] for slots in all_slots]
 
     def _run_steps(self, inputs: Sequence[Any], sizes: Mapping[str, int], times: Times, buffers: Any) -> list[Any]:
         outputs, slots = self.plan.outputs, [*self.plan.slots]

@@ -205,6 +205,15 @@ class ProgramCall:
         except Exception as error:
             raise self.failure(error) from error
 
+    def together(self, arguments: Sequence[list[Any]], runs: Sequence[Run]) -> Sequence[Sequence[Any]]:
+        """The results of a call for each run."""
+        run_together = getattr(self.program, "run_together", None)
+        if run_together is None or self.promised is not None:
+            return [*map(self, arguments, runs)]
+        if self._unchecked and any(map(self._unchecked.mismatch, arguments, (run.sizes for run in runs))):
+            raise WrongPlan({})
+        return run_together(arguments, [run.sizes for run in runs])
+
     def failure(self, error: Exception) -> ClikaError:
         nodes = listed_nodes([*dict.fromkeys(node for _, nodes in self.program.steps() for node in nodes)])
         message = f"a program of {self._culprit} failed on {nodes}: {type(error).__name__}: {error}"

@@ -8,6 +8,7 @@ from support.decoders import CACHES, DEPTH, KEY_HEADS, SPELLINGS, decoder, feeds
 from support.models import INVALID, refused
 
 import clika_core as clika
+from clika_cpu.loader.program import NativeProgram
 
 IDS = np.random.default_rng(1).integers(0, 50, 420)
 
@@ -71,3 +72,21 @@ def test_a_compiled_file_keeps_the_plans_for_a_state(graph, tmp_path, monkeypatc
     graph.save_compiled(tmp_path / "decoder")
     monkeypatch.delattr("clika_core._compiler.planner.Planner")
     np.testing.assert_array_equal(in_chunks(clika.load_compiled(tmp_path / "decoder"), 5, 6)[0], expected)
+
+
+@pytest.mark.parametrize("spelling", ["grouped", "concat"])
+def test_runs_together_give_the_bits_of_separate_runs(spelling, monkeypatch):
+    graph, lengths = clika.load(decoder(spelling), threads=2), [300, 127, *range(1, 18)]
+    states = [in_chunks(graph, length)[1] for length in lengths]
+    twins, walks = [state.copy() for state in states], []
+    jointly = NativeProgram._run_jointly
+    monkeypatch.setattr(NativeProgram, "_run_jointly", lambda *args: walks.append(len(args[1])) or jointly(*args))
+    for step in range(3):
+        counts = [3 if run == step else 1 for run in range(len(states))]
+        inputs = [feeds(IDS[seen + 50 :][:count], seen) for seen, count in zip(lengths, counts, strict=True)]
+        with refused(INVALID, "out of range"):
+            graph.run_many([*inputs[:-1], feeds([99], lengths[-1])], states)
+        for (logits,), given, twin in zip(graph.run_many(inputs, states), inputs, twins, strict=True):
+            np.testing.assert_array_equal(logits, graph.run(given, state=twin)[0], strict=True)
+        lengths = np.add(lengths, counts)
+    assert 16 in walks

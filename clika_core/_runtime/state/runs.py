@@ -57,7 +57,28 @@ class StatefulRun:
             self._buffers = {name: buffer for name, buffer in pairs if buffer is not None}
         self._values = values if values.pools and values.device == engine.device else self._settled(values)
 
-    def compute(self, options: ExecutionOptions | None) -> None:
+    @staticmethod
+    def compute_all(runs: Sequence[StatefulRun], options: ExecutionOptions | None) -> None:
+        """Together where they can be, and else one by one."""
+        alike: dict[Wiring, list[StatefulRun]] = {}
+        for run in (run for run in runs if run._values.pools and len(runs) > 1 and options is None):
+            alike.setdefault(run._wiring, []).append(run)
+        done = set()
+        for wiring, group in alike.items():
+            engine = group[0]._engine.with_growth(wiring.growth)
+            try:
+                results = engine.run_together([run._inputs() for run in group])
+            except ClikaError as error:
+                if error.code not in _PLAIN_RUNS_JUDGE:
+                    raise
+                continue
+            for position, outputs in results.items():
+                group[position]._finish(engine, outputs)
+                done.add(group[position])
+        for run in (run for run in runs if run not in done):
+            run._compute(options)
+
+    def _compute(self, options: ExecutionOptions | None) -> None:
         while self._values.pools is not None:
             engine = self._engine.with_growth(self._wiring.growth)
             try:
@@ -108,8 +129,3 @@ class StatefulRun:
             with device.activate(engine.stream):
                 pairs = zip(wiring.visible.output_names, self.results, strict=True)
                 self.results = [x if name in self._buffers else tensors.to_host(x, device) for name, x in pairs]
-
-
-def compute_all(runs: Sequence[StatefulRun], options: ExecutionOptions | None) -> None:
-    for run in runs:
-        run.compute(options)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._runtime import tensors
 from clika_core._runtime.feeds import Interface, listed
-from clika_core._runtime.state.runs import StatefulRun, Values, compute_all
+from clika_core._runtime.state.runs import StatefulRun, Values
 from clika_core._runtime.state.wiring import Wiring, check_names
 from clika_core._stopping import raise_if_stopped
 from clika_core._types import ExecutionOptions
@@ -147,7 +147,7 @@ def run_with_states(
     with _claimed(states) as held:
         runs = [StatefulRun(engine, values, given, bound) for values, given in zip(held, inputs, strict=True)]
         try:
-            compute_all(runs, options)
+            StatefulRun.compute_all(runs, options)
         except KeyboardInterrupt:
             # An interrupted step may go on for a while, and must not write where the next run does.
             for state, values in zip(states, held, strict=True):

@@ -256,8 +256,7 @@ class Selector:
         visibility, products = Visibility.of(score), self._target.product_type
         is_a_decoders = visibility.firsts or visibility.lasts or heads_per_key(kernel) > 1
         # With a state, a token's result must not depend on how many others the run has.
-        has_state = any(node.operator == "clika.Appending" for node in self._partition.nodes)
-        if has_state or kernel.sink is not None or (is_a_decoders and products == F32):
+        if self._partition.has_state or kernel.sink is not None or (is_a_decoders and products == F32):
             return decoder_steps(kernel, (q, k, v), visibility, self._target)
         turned = rewrite(score, turn)
         return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)

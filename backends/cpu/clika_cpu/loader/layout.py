@@ -11,6 +11,8 @@ SCRATCH_BYTES = 4 << 20
 #: Far enough apart that two threads never share a cache line, or a prefetched pair.
 SPACING = 16
 MAX_ARGUMENTS = 2048
+#: The most runs that go through one walk.
+MAX_JOINT_RUNS = 16
 
 
 class Outcome:

@@ -86,6 +86,23 @@ class Memory:
         self._wanted: dict[int, int] = defaultdict(int)
         self._earlier_wanted: dict[int, int] = {}
 
+    def take_arena(self, size: int, scratch: int) -> Array:
+        try:
+            if len(arena := self.arenas.pop()) >= size:
+                return arena
+            del arena  # Before a larger one is made.
+        except IndexError:
+            pass
+        return self.new_arena(size, scratch)
+
+    def give_back(self, arena: Array, needed: int) -> None:
+        self.arenas.append(arena)
+        if needed > self.peak:
+            self.raise_peak(needed)
+        self.countdown -= 1
+        if self.countdown < 0:
+            self.review()
+
     def new_arena(self, size: int, scratch: int) -> Array:
         """With room to spare, since sizes often grow a little from run to run."""
         return _block(size + (size - scratch) // 4, huge_from=scratch)

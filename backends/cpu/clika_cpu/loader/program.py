@@ -13,7 +13,8 @@ import numpy as np
 
 from clika_core.backend import Array, LoadContext, Node, ProgramImage, StepTime, invalid, raise_if_stopped
 from clika_cpu.loader import interpreter
-from clika_cpu.loader.layout import RESERVED_BYTES, Header, Log, Outcome, Table
+from clika_cpu.loader.joint import spread_table
+from clika_cpu.loader.layout import MAX_JOINT_RUNS, RESERVED_BYTES, Header, Log, Outcome, Table, Values
 from clika_cpu.loader.memory import REUSED_BYTES, Memory
 from clika_cpu.loader.regions import resize_stacks, with_whole_regions
 from clika_cpu.loader.sizes import SizeProgram
@@ -64,8 +65,9 @@ class NativeProgram:
         self._threads = usable_threads(context.threads)
         self._scheduler, self._code = scheduler_of(contents["scheduler"]), MappedCode(contents["code"])
         self._walk = self._scheduler.walk
-        origins = [self._code.address, self._scheduler.address, *(x.ctypes.data for x in contents["weights"])]
-        self._table = relocated_table(contents, origins, WORKERS.board, self._threads)
+        self._table = self._relocated(contents)
+        #: By the number of runs.
+        self._joint_tables: dict[int, Array] = {}
         threads = min(context.threads, MAX_THREADS)
         self._size_program = SizeProgram(contents["sizes"], self._table.ctypes.data, threads, self._scheduler)
         self._calls: dict[int, SizedCall] = {}
@@ -94,13 +96,7 @@ class NativeProgram:
             outputs = list(itertools.starmap(memory.output, call.outputs))
         else:
             outputs = list(itertools.starmap(np.empty, call.small_outputs))
-        try:
-            arena = memory.arenas.pop()
-        except IndexError:
-            arena = None
-        if arena is None or len(arena) < needed:
-            del arena
-            arena = memory.new_arena(needed, RESERVED_BYTES)
+        arena = memory.take_arena(needed, RESERVED_BYTES)
         if WORKERS.threads < self._threads:
             WORKERS.grow(self._threads, self._scheduler)
         arrays = (arena, *inputs, *outputs)
@@ -108,15 +104,62 @@ class NativeProgram:
             self._measure(call, arrays, outputs, times)
         elif outcome := call.walk(call.address, arrays, Table.FIRST_ENTRY, 0):
             self._carry_on(outcome, call, arrays, outputs, call.walk)
-        memory.arenas.append(arena)
-        if needed > memory.peak:
-            memory.raise_peak(needed)
-        memory.countdown -= 1
-        if memory.countdown < 0:
-            memory.review()
+        memory.give_back(arena, needed)
         return outputs
 
     __call__ = run_into
+
+    def run_together(self, inputs: Sequence[Sequence[Any]], sizes: Sequence[Mapping[str, int]]) -> list[list[Any]]:
+        """The runs of one token each go through the weights together."""
+        joint = self._contents["joint"]
+        singles = [run for run, own in enumerate(sizes) if joint and all(own[name] == 1 for name in joint["symbols"])]
+        results: dict[int, list[Any]] = {}
+        for start in range(0, len(singles) - 1, MAX_JOINT_RUNS):
+            runs = singles[start : start + MAX_JOINT_RUNS]
+            calls = [self._calls.get(id(sizes[run])) or self._sized_call(sizes[run]) for run in runs]
+            results.update(zip(runs, self._run_jointly([inputs[run] for run in runs], calls), strict=True))
+        return [results[run] if run in results else self(given, sizes[run], None) for run, given in enumerate(inputs)]
+
+    def _run_jointly(self, inputs: Sequence[Sequence[Any]], calls: Sequence[SizedCall]) -> list[list[Any]]:
+        joint, memory, count = self._contents["joint"], self._memory, len(calls)
+        first_output = 1 + len(inputs[0])
+        stacked = {at: np.array([given[at - 1] for given in inputs]) for at in joint["stacked"] if at < first_output}
+        for at in joint["stacked"][len(stacked) :]:
+            shape, dtype, size = calls[0].outputs[at - first_output]
+            stacked[at] = memory.output((count, *shape), dtype, count * size)
+        outputs = [
+            [
+                stacked[at][run, ...] if at in stacked else memory.output(*form)
+                for at, form in enumerate(call.outputs, first_output)
+            ]
+            for run, call in enumerate(calls)
+        ]
+        own_bytes = (call.arena_bytes - RESERVED_BYTES for call in calls)
+        starts = [*itertools.accumulate(own_bytes, initial=RESERVED_BYTES + joint["stacked_bytes"])]
+        arena = memory.take_arena(starts[-1], RESERVED_BYTES)
+        own = ((arena[starts[run] :], *inputs[run], *outputs[run]) for run in range(count))
+        arrays = (arena, *stacked.values(), *itertools.chain(*own))
+        whole = SizedCall()
+        whole.values = array.array("q", b"".join([call.values for call in calls]))
+        whole.values[Values.TABLE] = self._joint_table(count, len(calls[0].values)).ctypes.data
+        whole.address = whole.values.buffer_info()[0]
+        if WORKERS.threads < self._threads:
+            WORKERS.grow(self._threads, self._scheduler)
+        if outcome := self._walk(whole.address, arrays, Table.FIRST_ENTRY, 0):
+            self._carry_on(outcome, whole, arrays, [], self._walk)
+        memory.give_back(arena, starts[-1])
+        return outputs
+
+    def _joint_table(self, runs: int, values_per_run: int) -> Array:
+        if runs not in self._joint_tables:
+            joint = self._contents["joint"]
+            table = spread_table(self._relocated(joint), joint, runs, values_per_run, self._scheduler.together)
+            self._joint_tables.setdefault(runs, table)
+        return self._joint_tables[runs]
+
+    def _relocated(self, contents: Mapping[str, Any]) -> Array:
+        origins = [self._code.address, self._scheduler.address, *(x.ctypes.data for x in contents["weights"])]
+        return relocated_table(contents, origins, WORKERS.board, self._threads)
 
     def _outputs_in(self, buffers: Sequence[Any], call: SizedCall) -> list[Array]:
         """The buffers that fit, and fresh arrays for the rest. None fits an output that a loop may yet resize."""

@@ -64,6 +64,7 @@ class Scheduler:
     def __init__(self, linked: Mapping[str, Any]) -> None:
         system.keep_for_ever(code := system.MappedCode(linked))
         self.address, self.work = code.address, code.exports["work"]
+        self.together = code.exports["together"]
         self.walk: Walk = _WALK(code.exports["walk"])
         self.evaluate: Callable[[int, bytes, int], int] = _EVALUATE(code.exports["evaluate"])
 

@@ -24,6 +24,9 @@ class Argument(NamedTuple):
     constant: int = 0
     #: What the loader adds to the constant: the address of the code, or of a weight.
     origin: int | None = None
+    #: Where runs go together, what `array` and `constant` grow by for each.
+    array_increment: int = 0
+    increment: int = 0
 
 
 class TableWriter:
@@ -79,8 +82,11 @@ class TableWriter:
         self._append_relative(kernel, origin)
         self._words += len(arguments), 0
         for argument in arguments:
-            self._words += argument.array, argument.value
-            self._append_relative(argument.constant, argument.origin)
+            self._append_argument(argument)
+
+    def _append_argument(self, argument: Argument) -> None:
+        self._words += argument.array, argument.value
+        self._append_relative(argument.constant, argument.origin)
 
     def _append_relative(self, word: int, origin: int | None) -> None:
         if origin is not None:
@@ -89,12 +95,18 @@ class TableWriter:
 
     def _arguments(self, signature: Signature) -> list[Argument]:
         pointers = [self._pointer(buffer, offset) for buffer, offset in signature.pointers]
-        symbols = [Argument(value=self._sizes.symbol(name)) for name in signature.symbols]
-        return [*pointers, *symbols, Argument(value=Values.THREADS)]
+        return [*pointers, *map(self._symbol, signature.symbols), Argument(value=Values.THREADS)]
+
+    def _symbol(self, name: str) -> Argument:
+        return Argument(value=self._sizes.symbol(name))
+
+    def _offset(self, buffer: Buffer, elements: Dim) -> tuple[int, int]:
+        """In bytes, as a value and a constant."""
+        offset = elements * buffer.dtype.itemsize
+        return (Values.ZERO, offset) if isinstance(offset, int) else (self._sizes.dim(offset), 0)
 
     def _pointer(self, buffer: Buffer, elements: Dim) -> Argument:
-        offset = elements * buffer.dtype.itemsize
-        value, constant = (Values.ZERO, offset) if isinstance(offset, int) else (self._sizes.dim(offset), 0)
+        value, constant = self._offset(buffer, elements)
         if buffer.constant is not None:
             weight = self._weights.resident(buffer.constant)
             _, origin = self._residents.setdefault(id(weight), (weight, Origin.FIRST_WEIGHT + len(self._residents)))

@@ -2,6 +2,7 @@
 
 - `code` and `scheduler`: linked machine code. The first has the kernels, and the second is the same in every image.
 - `table`, `relocations` and `weights`: the entries, which of their words need an address, and the arrays addressed.
+- `joint`: the like for several runs at once, as `loader/joint.py` describes, or None.
 - `sizes`: the program that computes a run's values.
 - `output_forms`, `arena_bytes`, `largest_output_bytes`, `most_operations` and `costs`: positions in those values.
 - `outputs`: the number of each one's form. A decoder has many outputs, but few shapes and types.
@@ -25,6 +26,7 @@ from clika_cpu.jit.codegen.function import module_text
 from clika_cpu.jit.codegen.step_function import Step, StepFunction
 from clika_cpu.jit.image import cache, scheduler
 from clika_cpu.jit.image.entries import Entry
+from clika_cpu.jit.image.joint_table import joint_contents
 from clika_cpu.jit.image.linker import Linker
 from clika_cpu.jit.image.sizes import SizeWriter
 from clika_cpu.jit.image.table import TableWriter
@@ -54,13 +56,19 @@ def write_image(
     ]
     plan = plan_memory([[b for b in buffers if b not in outside and b.constant is None] for buffers in used], loops)
     sizes = SizeWriter()
-    table = TableWriter(external, plan, partition.weights, sizes)
-    for number, (entry, group) in enumerate(zip(entries, signatures, strict=True)):
-        calls = [(kernels[signature.text], signature) for signature in group]
+
+    def write_entry(table: TableWriter, number: int) -> None:
+        entry, calls = entries[number], [(kernels[signature.text], signature) for signature in signatures[number]]
         if len(calls) == 1:
             table.call(number, *calls[0], entry.jump)
         else:
             table.call_several(number, scheduler_code["exports"]["chained" if entry.is_chain else "together"], calls)
+
+    table, joint = TableWriter(external, plan, partition.weights, sizes), None
+    for number in range(len(entries)):
+        write_entry(table, number)
+    if partition.has_state:
+        joint = joint_contents(entries, signatures, external, plan, partition.weights, sizes, write_entry)
 
     outputs = [_output(value, sizes) for value in partition.outputs]
     forms = {form: number for number, form in enumerate(dict.fromkeys(outputs))}
@@ -72,6 +80,7 @@ def write_image(
         "code": code,
         "scheduler": scheduler_code,
         **table.contents(),
+        "joint": joint,
         "output_forms": list(forms),
         "outputs": [forms[output] for output in outputs],
         "largest_output_bytes": sizes.largest(output_bytes),
