@@ -11,7 +11,7 @@ from clika_core.transform import Editor, constant_of, graphs_within
 from clika_transforms._matching import input_at
 
 #: A smaller table is no vocabulary, and saves little.
-_SMALLEST_VOCABULARY = 256
+_SMALLEST_VOCABULARY, _NARROWEST_EMBEDDING = 256, 16
 #: Gives the initializers of quantized [rows, width] weights. Equal weights get the same ones.
 Store = Callable[[Array, Callable[[Array], Sequence[Array]]], list[ir.Value]]
 
@@ -42,13 +42,13 @@ class WeightQuantizer:
     def __call__(self, editor: Editor, node: ir.Node) -> None:
         if (table := self._table_of(node)) is not None:
             if (result := self._form.lookup(editor, node, table, self._store)) is not None:
-                editor.replace(node, [result])
+                _replace(editor, node, result)
         elif (weights := self._weights_of(node)) is not None:
             is_vocabulary = weights.shape in self._table_shapes
             result = self._form.product(editor, node, weights, self._store, is_vocabulary=is_vocabulary)
             if (bias := input_at(node, 2)) is not None:
                 result = editor.insert(node, "Add", [result, bias])
-            editor.replace(node, [result])
+            _replace(editor, node, result)
 
     def _table_of(self, node: ir.Node) -> Array | None:
         """The table of a Gather that looks up a model's token ids."""
@@ -60,7 +60,9 @@ class WeightQuantizer:
         if ids not in self._model.graph.inputs or "pos" in (ids.name or "").lower():
             return None
         table = self._matrix(node.inputs[0])
-        return table if table is not None and len(table) >= _SMALLEST_VOCABULARY else None
+        if table is None or len(table) < _SMALLEST_VOCABULARY or table.shape[1] < _NARROWEST_EMBEDDING:
+            return None
+        return table
 
     def _weights_of(self, node: ir.Node) -> Array | None:
         attributes = node.attributes
@@ -99,3 +101,10 @@ class WeightQuantizer:
         value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
         self._model.graph.register_initializer(value)
         return value
+
+
+def _replace(editor: Editor, node: ir.Node, result: ir.Value) -> None:
+    """The result keeps its name and its declared shape, which may be all that tells the size of a decoder's heads."""
+    (old,) = node.outputs
+    editor.replace(node, [result])
+    result.name, result.type, result.shape = old.name, old.type, old.shape
