@@ -6,6 +6,7 @@ What needs ONNX is imported inside the methods that use it, since a warm start d
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -19,12 +20,13 @@ from clika_core import _forking
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
+from clika_core._runtime.awaiting import AwaitedRun
 from clika_core._runtime.contents import Contents
 from clika_core._runtime.engine import Engine
 from clika_core._runtime.feeds import Interface
 from clika_core._runtime.plan_sources import Keeper
 from clika_core._runtime.run_queue import RunQueue
-from clika_core._runtime.state.state import State, close_all, new_state, run_with_states
+from clika_core._runtime.state.state import State, close_all, new_state, run_with_states, tentative
 from clika_core._runtime.storage.archive import Damaged
 from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup
 from clika_core._runtime.storage.stored_graph import StoredGraph
@@ -241,9 +243,12 @@ class ModelGraph:
         About one run for each core goes on at once. The others wait their turn, which counts against their timeout.
         Cancelling the task stops the run. When the task raises, the run has ended, and the state is as it was.
         """
-        from clika_core._runtime import awaiting
-
-        return await awaiting.run_async(self, inputs, bound_outputs, options, state)
+        run = functools.partial(self.run, inputs, bound_outputs, options=options)
+        if state is None:
+            return await AwaitedRun(run, self._finalized, self._queue).results()
+        # The task may be cancelled after its run has ended. So the state moves on here, and not on the run's thread.
+        with tentative(state) as draft:
+            return await AwaitedRun(functools.partial(run, state=draft), self._finalized, self._queue).results()
 
     def run_many(
         self, inputs: Sequence[Any], states: Sequence[State], *, options: ExecutionOptions | None = None

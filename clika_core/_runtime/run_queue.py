@@ -26,29 +26,31 @@ class RunQueue:
 
     def __init__(self) -> None:
         self._jobs: OrderedDict[Job, None] = OrderedDict()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._threads: set[threading.Thread] = set()
         self._idle = self._limit = 0
         self._is_closed = False
 
     def put(self, job: Job) -> None:
-        with self._changed:
+        with self._lock:
             self._limit = self._limit or min(max(available_cpus(), FEWEST_THREADS), MOST_THREADS)
             if len(self._jobs) >= self._idle and len(self._threads) < self._limit:
                 self._add_thread()
             self._jobs[job] = None
-            self._changed.notify()
+            if len(self._jobs) <= self._idle:
+                self._changed.notify()
 
     def withdraw(self, job: Job) -> bool:
         """Whether it was still waiting, and so will never start."""
-        with self._changed:
+        with self._lock:
             was_waiting = job in self._jobs
             self._jobs.pop(job, None)
             return was_waiting
 
     def close(self) -> None:
         """Wait until every job is done, and the threads are gone."""
-        with self._changed:
+        with self._lock:
             self._is_closed = True
             self._changed.notify_all()
             threads = self._threads - {threading.current_thread()}
@@ -71,7 +73,7 @@ class RunQueue:
             del job  # An idle thread must not keep a graph or its inputs alive.
 
     def _next(self) -> Job | None:
-        with self._changed:
+        with self._lock:
             self._idle += 1
             self._changed.wait_for(lambda: self._jobs or self._is_closed, IDLE_SECONDS)
             self._idle -= 1

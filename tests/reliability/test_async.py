@@ -1,6 +1,7 @@
 """run_async. `benchmarks/service.py` measures how long the event loop stalls."""
 
 import asyncio
+import contextlib
 import gc
 import multiprocessing
 import threading
@@ -173,6 +174,16 @@ def test_cancelling_stops_a_run_even_if_the_event_loop_then_blocks():
     with gated() as gate:
         graph = clika.load(gate.model)
         asyncio.run(main())
+
+
+def test_a_run_stops_when_its_event_loop_is_closed():
+    with gated() as gate, contextlib.closing(asyncio.new_event_loop()) as loop:
+        graph = clika.load(gate.model)
+        loop.set_exception_handler(lambda *_: None)
+        task = loop.run_until_complete(started(gate, graph.run_async([X])))
+        loop.close()
+        graph.close()
+        assert not task.done() and not any(thread.is_alive() for thread in gate.threads)
 
 
 def fork_and_exit_with_calls_pending():
