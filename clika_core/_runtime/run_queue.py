@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -12,6 +13,8 @@ from clika_core._runtime.threads import available_cpus
 #: With two, one long run does not hold up all the others. With many, an event loop would wait long for the GIL.
 FEWEST_THREADS, MOST_THREADS = 2, 16
 IDLE_SECONDS = 2
+#: If this many jobs came during its last one, a thread pauses, and leaves the GIL to whoever is filling the queue.
+BURST_JOBS, PAUSE_SECONDS = 32, 0.002
 
 #: It must not raise.
 Job = Callable[[], None]
@@ -68,7 +71,11 @@ class RunQueue:
             self._threads.add(thread)
 
     def _serve(self) -> None:
+        backlog = 0
         while (job := self._next()) is not None:
+            earlier, backlog = backlog, len(self._jobs)
+            if backlog > earlier + BURST_JOBS:
+                time.sleep(PAUSE_SECONDS)
             job()
             del job  # An idle thread must not keep a graph or its inputs alive.
 
