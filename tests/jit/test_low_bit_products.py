@@ -4,8 +4,10 @@ import numpy as np
 import onnxruntime
 import pytest
 from support.jit.cases import Case, normal
-from support.jit.families import few_bits
+from support.jit.emulation import load_on_host
+from support.jit.families import FAMILIES, few_bits
 from support.jit.guards import HOST, compiling_for
+from support.jit.stand_in import WIDER, standing_in_for
 
 import clika_core as clika
 
@@ -73,3 +75,19 @@ def test_products_of_one_input_round_it_once():
     with compiling_for(HOST, lambda program, partition: programs.append(program)):
         case.check(True, (1, 3))
     assert {len(program.steps()) for program in programs} == {2}
+
+
+ON_WIDER_TARGETS = [
+    pytest.param(case, name, id=f"{number}-{name}", marks=[pytest.mark.slow] * (number not in (1, 3)))
+    for name in WIDER
+    for number, case in enumerate(FAMILIES["low_bits"])
+]
+
+
+@pytest.mark.skipif(not HOST.is_x86, reason="needs an x86 processor")
+@pytest.mark.parametrize(("case", "target"), ON_WIDER_TARGETS)
+def test_the_wider_forms_compile_and_are_right_with_their_instructions_spelled_out(case, target):
+    with compiling_for(WIDER[target], lambda program, _: None, load_on_host):
+        clika.load(case.model(dynamic=True), optimize=False).close()
+    with standing_in_for(WIDER[target]):
+        case.check(dynamic=True, threads=[2])

@@ -22,10 +22,10 @@ def infer_matmul_bnb4(
 ) -> Inferred:
     """Described only where each row has whole blocks, so that the sizes are those of MatMulNBits."""
     only_floats(scales)
-    if quant_type not in (0, 1) or not transB:
+    if quant_type not in (0, 1) or not transB or block_size < 1 or K % block_size:
         raise Undecided
     ((dtype, shape),) = infer_matmul_nbits(c, x, packed, scales, K=K, N=N, block_size=block_size).outputs
-    return result(dtype, shape, quant_type=quant_type)
+    return result(dtype, shape, depth=K, quant_type=quant_type)
 
 
 OPERATORS = [Operator("MatMulBnb4", DOMAIN, shape=infer_matmul_bnb4)]

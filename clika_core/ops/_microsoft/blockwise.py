@@ -31,15 +31,15 @@ def infer_matmul_nbits(
     accuracy_level: int = 0,
 ) -> Inferred:
     is_usual = bits in (2, 4, 8) and 16 <= block_size <= LARGEST_BLOCK and block_size.bit_count() == 1
-    if not is_usual or min(K, N, x.rank) < 1 or K % block_size or packed.dtype != "uint8" or x.dtype.kind in "iub":
+    if not is_usual or min(K, N, x.rank) < 1 or packed.dtype != "uint8" or x.dtype.kind in "iub":
         raise Undecided
-    blocks = K // block_size
-    sizes = ((packed, K * bits // 8), (scales, blocks), (zeros, -(-blocks * bits // 8)))
+    blocks = -(-K // block_size)
+    sizes = ((packed, blocks * block_size * bits // 8), (scales, blocks), (zeros, -(-blocks * bits // 8)))
     if x.dtype == "float64" or any(part is not None and product(part.shape) != N * each for part, each in sizes):
         raise Undecided
     c.require_equal(x.shape[-1], K, "the input's last size and K")
     c.require_shape(bias, [N])
-    return result(x.dtype, (*x.shape[:-1], N), bits=bits, accuracy_level=accuracy_level)
+    return result(x.dtype, (*x.shape[:-1], N), depth=K, bits=bits, accuracy_level=accuracy_level)
 
 
 def infer_gather_block_quantized(

@@ -29,7 +29,7 @@ def exact_in_int8(*dims):
 
 
 def few_bits(bits, block, depth, columns, *, zeros=False, int8=False, scale_type=np.float32):
-    blocks = depth // block
+    blocks = -(-depth // block)
     operands = {
         "w": byte_weights(columns, blocks, block * bits // 8, dtype=np.uint8),
         "s": weights(columns * blocks, dtype=scale_type).astype(np.float32),
@@ -318,6 +318,8 @@ def _low_bits():
     yield few_bits(8, 64, 192, 37, int8=True)
     yield few_bits(8, 16, 80, 64, zeros=True, int8=True)
     yield few_bits(2, 32, 96, 5, int8=True)
+    yield few_bits(4, 256, 300, 20, zeros=True, int8=True)
+    yield few_bits(4, 32, 50, 20)
 
 
 def experts(bits=0, block=0, *, count=5, hidden=64, inner=48, zeros=False, bias=False, up=False, shares=False, **more):

@@ -26,13 +26,14 @@ HOST = Target.host()
 _LIBC = ctypes.CDLL(None)
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512cd"}
-_NARROWER = {
+X86_TARGETS = {
     "avx2": Target(HOST.triple, "haswell", _AVX2),
     "avx2-vnni": Target(HOST.triple, "haswell", _AVX2 | {"avxvnni"}),
     "avx512": Target(HOST.triple, "skylake-avx512", _AVX512),
+    "avx512-vnni": Target(HOST.triple, "cascadelake", _AVX512 | {"avx512vnni"}),
 }
 #: Those that this machine can run.
-TARGETS = {"host": HOST} | {name: target for name, target in _NARROWER.items() if HOST.has(*target.features)}
+TARGETS = {"host": HOST} | {name: target for name, target in X86_TARGETS.items() if HOST.has(*target.features)}
 
 
 class Fenced:

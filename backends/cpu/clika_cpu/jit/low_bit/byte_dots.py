@@ -9,7 +9,7 @@ import abc
 
 import attrs
 
-from clika_cpu.jit.codegen.values import I8, I16, U8, U32, Pointer, Value
+from clika_cpu.jit.codegen.values import I8, I16, U8, U32, Pointer, Value, mangled
 from clika_cpu.jit.steps.microkernel import pair_products, pair_sums, widened_pairs
 from clika_cpu.jit.target import Target
 
@@ -44,7 +44,7 @@ class ByteDot(abc.ABC):
 class Vnni(ByteDot):
     def add(self, total: Value | None, codes: Value, activations: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * codes.lanes}"
-        return codes.f.call(name, total, total, codes.bits_as(U8), activations.bits_as(I8))
+        return codes.f.pinned(codes.f.call(name, total, total, codes.bits_as(U8), activations.bits_as(I8)))
 
 
 class ShortSums(ByteDot):
@@ -70,8 +70,9 @@ class MovedSigns(ByteDot):
             signed = f.select(weights < 0, -values, values)
         else:
             signed = f.call("llvm.x86.avx2.psign.b", values, values, weights, pure=True)
+        sizes = f.call(f"llvm.abs.{mangled(I8, weights.lanes)}", weights, weights, "i1 false", pure=True)
         assert total is not None
-        return f.pinned(total + widened_pairs(pair_products(f.max(weights, -weights), signed)))
+        return f.pinned(total + widened_pairs(pair_products(sizes, signed)))
 
 
 class NeonDot(ByteDot):

@@ -20,7 +20,7 @@ from clika_cpu.jit.codegen.values import F32, U32, Index, Pointer, Value
 from clika_cpu.jit.low_bit.byte_dots import choose_dot
 from clika_cpu.jit.low_bit.byte_rows import LONGEST_RUN, RecordFormat
 from clika_cpu.jit.low_bit.weights import BlockPanels, PanelReader
-from clika_cpu.jit.steps.microkernel import panel_columns, panel_vectors
+from clika_cpu.jit.steps.microkernel import panel_columns, panel_vectors, row_tiles
 from clika_cpu.jit.steps.routing import Segments
 from clika_cpu.jit.steps.streams import Round, count_parts, fetch_ahead, rounds
 from clika_cpu.jit.target import Target
@@ -90,7 +90,7 @@ class _Emitter:
             expert, first, count = segments.claim(k, piece)
             self.origin = expert * panel_count * panels.blocks
         for turn in rounds(k, panel_count, part, parts, STREAMS):
-            for is_single in k.cases(k.value(count).equals(1)):
+            for is_single in k.cases(count < 2):
                 if is_single:
                     self._single_row(first, turn.padded(STREAMS))
                 else:
@@ -114,30 +114,44 @@ class _Emitter:
             (sums + start).store(k.constant(0, F32, self.lanes))
         origins = [self.origin + panel * self.panels.blocks for panel in panels]
         for block, word, record in self._runs(row):
+            for origin in origins:
+                self._fetch_ahead(origin + block, word)
             self._add_tile([record], [self._weights(origin + block, word) for origin in origins], sums)
         for start in starts:
             (self.sums + start).store((sums + start).load(self.lanes))
 
     def _several_rows(self, first: Index, count: Index, turn: Round) -> None:
-        k, size = self.k, self.format.size
+        k = self.k
         for start in k.loop(0, turn.count * count * self.width, self.width):
             (self.sums + start).store(k.constant(0, F32, self.width))
-        whole = count - count % TILE_ROWS
         for block, word, records in self._runs(first):
             for stream in k.loop(0, turn.count):
                 serial = self.origin + turn.panel(stream) * self.panels.blocks + block
-                weights = self._unpacked(self._weights(serial, word))
-                sums = self.sums + stream * (count * self.width)
-                for start, stop, height in (0, whole, TILE_ROWS), (whole, count, 1):
-                    for row in k.loop(start, stop, height):
-                        top = records + row * size
-                        self._add_tile([top + i * size for i in range(height)], [weights], sums + row * self.width)
+                self._fetch_ahead(serial, word)
+                self._add_run(records, count, serial, word, self.sums + stream * (count * self.width))
+
+    def _add_run(self, records: Pointer, count: Index, serial: Index, word: Index, sums: Pointer) -> None:
+        """Full tiles share the unpacked codes. The rows that are left unpack them in registers."""
+        k, size, whole = self.k, self.format.size, count - count % TILE_ROWS
+
+        def add_tile(row: Index, height: int, weights: _Weights) -> None:
+            top = records + row * size
+            self._add_tile([top + i * size for i in range(height)], [weights], sums + row * self.width)
+
+        with k.when(whole > 0):
+            unpacked = self._unpacked(self._weights(serial, word))
+            for row in k.loop(0, whole, TILE_ROWS):
+                add_tile(row, TILE_ROWS, unpacked)
+        for row, height in row_tiles(k, count - whole, 2):
+            add_tile(whole + row, height, self._weights(serial, word))
+
+    def _fetch_ahead(self, serial: Index, word: Index) -> None:
+        fetch_ahead(self.reader.word_place(serial, word), 4 * self.width * self.steps // self.fields)
+        fetch_ahead(self.reader.scale_place(serial), self.width * self.panels.scales.dtype.itemsize, slower=4)
 
     def _weights(self, serial: Index, word: Index) -> _Weights:
         """A run of one panel, from that word of that block on."""
         reader, place = self.reader, self.reader.word_place(serial, word)
-        fetch_ahead(place, 4 * self.width * self.steps // self.fields)
-        fetch_ahead(reader.scale_place(serial), self.width * self.panels.scales.dtype.itemsize, slower=4)
         words = functools.cache(lambda number: reader.vectors(place + number * self.width))
 
         def codes(step: int) -> list[Value]:

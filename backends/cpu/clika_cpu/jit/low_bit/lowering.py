@@ -32,21 +32,30 @@ def _not_plain_constants(node: Node) -> str | None:
 
 @lowering("MatMulNBits", declines=_not_plain_constants)
 def matmul_nbits(
-    b: Builder, x: Tensor, *others: Tensor | None, bits: int, accuracy_level: int = 0, code_book: CodeBook = ()
+    b: Builder,
+    x: Tensor,
+    *others: Tensor | None,
+    depth: int,
+    bits: int,
+    accuracy_level: int = 0,
+    code_book: CodeBook = (),
 ) -> Tensor:
     codes, scales, zeros = (None if part is None else part.constant for part in map(b.node.input, range(1, 4)))
     assert codes is not None and scales is not None
     columns, rows = dims.static(b.shape[-1]), dims.product(x.shape[:-1])
     matrix = BlockMatrix.of(columns, codes, scales, zeros, bits, code_book)
-    a = b.operand(x.reshape((rows, x.shape[-1])), plain=[1], contiguous=1)
+    x = x.reshape((rows, depth))
+    if (missing := matrix.depth - depth) > 0:  # The last block is not full.
+        x = b.concatenate([x, b.number(0, F32).broadcast((rows, missing))], 1)
+    a = b.operand(x, plain=[1], contiguous=1)
     y = b.accumulate(LowBitMatMul, (rows, columns), F32, a=a, matrix=matrix, in_int8=accuracy_level == INT8_LEVEL)
     y = y.reshape(b.shape)
     return y + others[4] if others[4:] and others[4] is not None else y
 
 
 @lowering("MatMulBnb4", declines=_not_plain_constants)
-def matmul_bnb4(b: Builder, x: Tensor, *others: Tensor, quant_type: int) -> Tensor:
-    return matmul_nbits(b, x, *others, bits=4, code_book=tuple(CODE_BOOKS[quant_type].tolist()))
+def matmul_bnb4(b: Builder, x: Tensor, *others: Tensor, depth: int, quant_type: int) -> Tensor:
+    return matmul_nbits(b, x, *others, depth=depth, bits=4, code_book=tuple(CODE_BOOKS[quant_type].tolist()))
 
 
 @attrs.define(eq=False, kw_only=True)

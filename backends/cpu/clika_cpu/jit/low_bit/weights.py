@@ -38,6 +38,10 @@ class BlockMatrix:
         zeros = None if zeros is None else zeros.reshape(columns, -1)
         return cls(words, scales.reshape(columns, -1), zeros, bits, code_book)
 
+    @property
+    def depth(self) -> int:
+        return self.words.shape[1] * 32 // self.bits
+
     def views(self) -> list[View]:
         return [View.of(self.words), View.of(self.scales)]
 
@@ -50,7 +54,7 @@ class BlockMatrix:
         zeros = None
         if self.zeros is not None:
             zeros = View.of(weights.pack("jit.field_panels", self.zeros, *layout, self.bits, blocks))
-        block = self.words.shape[1] * 32 // self.bits // blocks
+        block = self.depth // blocks
         return BlockPanels(View.of(words), View.of(scales), zeros, self.bits, block, blocks, self.code_book, vectors)
 
 
