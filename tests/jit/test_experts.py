@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.jit.cases import fed
+from support.jit.cases import fed, normal
 from support.jit.families import experts
 from support.jit.guards import HOST, compiling_for
 
@@ -40,3 +40,11 @@ def test_a_token_depends_neither_on_its_batch_nor_on_experts_that_it_does_not_ch
         for count in (0, 1, 2, 7, 100):
             (part,) = graph.run({name: x[count : 2 * count] for name, x in feeds.items()})
             assert part.tobytes() == whole[count : 2 * count].tobytes()
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+def test_a_half_precision_batch_whose_logits_have_a_size_of_their_own(bits):
+    case = experts(bits, 16, count=8, bias=True)
+    case.inputs = {"x": normal("B", "H", 64, dtype=np.float16), "logits": normal("T", 8, dtype=np.float16)}
+    case.constants = {name: x.astype(np.float16) if x.dtype == np.float32 else x for name, x in case.constants.items()}
+    case.at({"B": 2, "H": 5, "T": 10}).check(dynamic=True)

@@ -196,13 +196,13 @@ class _Emitter:
         )
         (part,) = k.task([parts], cycles)
         for turn in rounds(k, self.panels, part, parts, streams):
-            panels = [k.start(step.b) + panel * self.panel_elements for panel in turn.padded(streams)]
-            tile, columns = Tile(k, self.arithmetic, 1, streams * step.vectors), self._side_by_side(panels)
+            starts = [k.start(step.b) + panel * self.panel_elements for panel in turn.padded(streams)]
+            tile, columns = Tile(k, self.arithmetic, 1, streams * step.vectors), self._side_by_side(starts)
             row, stride = k.at(step.a, 0, 0), self._depth_stride()
             whole = self.steps - self.steps % 2
             for first in k.loop(0, whole, 2):
-                for panel in panels:
-                    fetch_ahead(panel + first * self.step_elements, 2 * self.step_elements * step.b.dtype.itemsize)
+                for start in starts:
+                    fetch_ahead(start + first * self.step_elements, 2 * self.step_elements * step.b.dtype.itemsize)
                 tile.add(first, 2, [row], stride, columns)
             for last in k.loop(whole, self.steps):
                 tile.add(last, 1, [row], stride, columns)
