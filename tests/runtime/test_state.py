@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.fake_device import fake_device
 from support.models import INVALID, PRECONDITION, parse, refused
 
 import clika_core as clika
@@ -81,3 +82,37 @@ def test_misuse_is_refused():
     heir.close()
     with refused(PRECONDITION, "closed"):
         state["past"]
+
+
+def test_a_state_stays_on_the_device_and_follows_its_graph():
+    text = "g (float[B, 4] x, float[B, 4] h) => (float[B, 4] y, float[B, 4] next) { next = Add(x, h) y = Neg(next) }"
+    with fake_device() as device:
+        graph = clika.load(parse(text), device)
+        state = graph.new_state({"h": "next"})
+        for total, place in enumerate([device, device, "cpu", "fake:1"], 1):
+            (y,) = graph.to(place).run([ones(2, 4)], state=state)
+            np.testing.assert_array_equal(y, -total * ones(2, 4), strict=True)
+            assert isinstance(state._values.loose["h"], np.ndarray) == (place == "cpu")
+        np.testing.assert_array_equal(state["h"], 4 * ones(2, 4), strict=True)
+
+
+def test_a_cache_grows_in_place_after_a_kernel_of_unknown_shape():
+    text = GROWING.replace("doubled = Add(x, x)", "doubled = Compress<axis = 1>(x, chosen)")
+    graph = clika.load(parse(text, chosen=np.array([True])), optimize=False)
+    state = graph.new_state({"past": "present"})
+    results = [graph.run([ones(1, 1, 4)], state=state)[0] for _ in range(3)]
+    np.testing.assert_array_equal(results, ones(3, 1, 4) * [[[1]], [[2]], [[3]]])
+    assert state.nbytes > state["past"].nbytes
+
+
+def test_only_what_is_appended_to_can_be_cut():
+    window = """g (float[S] x, float[P] past) => (float[T] present) {
+        all = Concat<axis = 0>(past, x)
+        present = Slice(all, start, end)
+    }"""
+    graph = clika.load(parse(window, start=np.array([-3]), end=np.array([99])))
+    state = graph.new_state({"past": "present"})
+    assert not state.can_truncate
+    for start in (0, 2):
+        assert graph.run([np.arange(start, start + 2, dtype=np.float32)], state=state) == []
+    assert state["past"].tolist() == [1, 2, 3]

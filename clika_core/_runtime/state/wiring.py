@@ -54,15 +54,17 @@ class Wiring:
         carried = {
             carry.append for carry in self.carries.values() if uses[carry.output] == 1 and _is_numeric(carry.spec)
         }
-        lost = {append.site for append in interface.appends if append not in carried} | {None}
+        lost = {append.site for append in interface.appends if append not in carried}
         members: dict[tuple[Any, ...], list[Append]] = {}
-        for append in (append for append in dict.fromkeys(interface.appends) if append.site not in lost):
+        for append in (
+            append for append in dict.fromkeys(interface.appends) if append.site and append.site not in lost
+        ):
             spec = self.carries[append.input].spec
             names = tuple(None if axis == append.axis else name for axis, name in enumerate(spec.dim_names))
             held_as = np.float32 if np.dtype(spec.dtype).name in ("float16", "bfloat16") else spec.dtype
             members.setdefault((held_as, spec.dims, names, append.axis, append.depth), []).append(append)
         return tuple(
-            Pool(TensorSpec(f"pool {i} of the state", dtype, (len(own), *dims), (None, *names)), tuple(own))
+            Pool(TensorSpec(f"pool {i} of the state", dtype, (len(own), *dims), [None, *names]), tuple(own))
             for i, ((dtype, dims, names, *_), own) in enumerate(members.items())
         )
 

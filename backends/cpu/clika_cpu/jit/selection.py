@@ -34,8 +34,8 @@ from clika_core.loops import (
 )
 from clika_cpu.jit.codegen.step_function import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
-from clika_cpu.jit.decoding.steps import decoder_steps, heads_per_key
-from clika_cpu.jit.decoding.visibility import Visibility
+from clika_cpu.jit.decoding.steps import decoder_steps, saves_work
+from clika_cpu.jit.decoding.visibility import Visibility, has_products
 from clika_cpu.jit.experts import ExpertMatMul
 from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.low_bit.lowering import LowBitMatMul
@@ -248,22 +248,17 @@ class Selector:
 
         def scale(part: Expr) -> Expr:
             """A mask's own arithmetic stays exact, since it may be rounded to a whole number."""
-            return without_division(part) if _has_products(part.args[:1]) else part
+            return without_division(part) if any(map(has_products, part.args[:1])) else part
 
-        is_stepped = any(part.op in STEP_FUNCTIONS and _has_products(part.args) for part in walk([kernel.score]))
+        is_stepped = any(part.op in STEP_FUNCTIONS and has_products(part) for part in walk([kernel.score]))
         score = kernel.score if is_stepped else rewrite(kernel.score, scale)
         q, k, v = map(self._operands.contiguous, (kernel.q, kernel.k, kernel.v))
         visibility, products = Visibility.of(score), self._target.product_type
-        is_a_decoders = visibility.firsts or visibility.lasts or heads_per_key(kernel) > 1
         # With a state, a token's result must not depend on how many others the run has.
-        if self._partition.has_state or kernel.sink is not None or (is_a_decoders and products == F32):
+        if self._partition.has_state or kernel.sink is not None or (products == F32 and saves_work(kernel, visibility)):
             return decoder_steps(kernel, (q, k, v), visibility, self._target)
         turned = rewrite(score, turn)
         return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)
-
-
-def _has_products(parts: Sequence[Expr]) -> bool:
-    return accumulator(F32) in walk(parts)
 
 
 def _overhangs(window: Window) -> bool:

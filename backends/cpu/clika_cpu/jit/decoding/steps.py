@@ -7,6 +7,7 @@ row's arithmetic is the same in a tile of any height. `sums.py` fixes the order 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import attrs
@@ -28,9 +29,19 @@ FEW_ROWS = 12
 #: The pieces in one task, when the keys are shared out.
 TASK_PIECES = 2
 MAX_GROUP = 64
+#: With so few keys, the work for each row outweighs what skipping some saves.
+FEW_KEYS = 32
 
 
-def heads_per_key(kernel: Attention) -> int:
+def saves_work(kernel: Attention, visibility: Visibility) -> bool:
+    """Whether these steps beat dense attention, by skipping keys or by reading them once for several heads."""
+    is_grouped, is_masked = _heads_per_key(kernel) > 1, visibility.hidden is not None
+    may_be_few = not dims.at_most(FEW_ROWS, kernel.shape[1])
+    gains = bool(visibility.firsts or visibility.lasts) or (is_grouped and (is_masked or may_be_few))
+    return gains and not dims.at_most(kernel.k.shape[1], FEW_KEYS)
+
+
+def _heads_per_key(kernel: Attention) -> int:
     """How many neighbours along the batch axis have the same keys and values."""
     factors = {view.strides.axes[0][-1:] for view in (kernel.k, kernel.v)}
     match [*factors]:
@@ -45,7 +56,7 @@ def decoder_steps(
     """`operands` are the kernel's, made contiguous along the depth."""
     q, k, v = operands
     sums = Sums(dims.static(v.shape[2]), target.lanes, kernel.nan_to_zero, kernel.sink)
-    work = Work(kernel.shape, k.shape[1], heads_per_key(kernel), sums)
+    work = Work(kernel.shape, k.shape[1], _heads_per_key(kernel), sums)
     # A tile may reach past the last row.
     rows = work.group * work.few_queries + max(FLOATS.heights(target).values())
     partial = View.new(F32, (kernel.shape[0] // work.group, dims.ceildiv(work.keys, PIECE_KEYS), rows, sums.size))
@@ -145,8 +156,8 @@ class _Emitter:
         begin = k.select(self.shares_keys, part * TASK_PIECES, 0)
         end = k.select(self.shares_keys, k.min(begin + TASK_PIECES, pieces), pieces)
         for is_one_token in k.cases(queries == 1 if isinstance(queries, int) else queries.equals(1)):
-            height = ceildiv(self.group, ceildiv(self.group, self.height)) if is_one_token else self.height
-            self._block(begin, end, dims.static(height), is_one_token)
+            height = math.ceil(self.group / math.ceil(self.group / self.height)) if is_one_token else self.height
+            self._block(begin, end, height, is_one_token)
         with k.when(~self.shares_keys):
             for row in k.loop(0, self.rows):
                 record = self.records + row * self.sums.size
@@ -220,10 +231,10 @@ class _Emitter:
             return None
         first = k.select(start + PIECE_KEYS < seen_end, start + PIECE_KEYS, start)
         row_bytes = max(self.depth, self.sums.depth) * F32.itemsize
-        tiles, stripes = ceildiv(self.group, height), ceildiv(self.sums.depth, self._stripe(height))
+        tiles, stripes = math.ceil(self.group / height), math.ceil(self.sums.depth / self._stripe(height))
         turns = PIECE_KEYS * self.pitch // self.lanes**2
         steps = tiles * (PIECE_KEYS // self.width * self.depth + stripes * PIECE_KEYS)
-        size, calls = k.min(seen_end - first, PIECE_KEYS) * row_bytes, dims.static(turns + steps // UNROLL)
+        size, calls = k.min(seen_end - first, PIECE_KEYS) * row_bytes, turns + steps // UNROLL
         return EvenFetch([self._line(view, first) for view in views], size, PIECE_KEYS * row_bytes, calls)
 
     def _stripe(self, height: int) -> int:

@@ -35,7 +35,7 @@ class Visibility:
         firsts, lasts, others = [], [], []
         while score.op == "select" and score.args[2] is const(-math.inf, F32):
             for condition in _conjuncts(score.args[0]):
-                is_comparison = condition.op == "le" and not _has_products(condition)
+                is_comparison = condition.op == "le" and not has_products(condition)
                 if is_comparison and _is_key(condition.args[0]) and not _varies_with_key(condition.args[1]):
                     lasts.append(expr("sub", I64, condition.args[1], condition.args[0]))
                 elif is_comparison and _is_key(condition.args[1]) and not _varies_with_key(condition.args[0]):
@@ -107,13 +107,13 @@ def _varies_with_key(value: Expr) -> bool:
     return any(part.strides is not None and part.strides.varies(KEY_AXIS) for part in walk([value]))
 
 
-def _has_products(value: Expr) -> bool:
+def has_products(value: Expr) -> bool:
     return accumulator(F32) in walk([value])
 
 
 def _hidden(score: Expr) -> Expr:
-    if not _has_products(score):
+    if not has_products(score):
         return expr("le", BOOL, score, const(HIDING, F32))
-    if score.op == "select" and not _has_products(score.args[0]):
+    if score.op == "select" and not has_products(score.args[0]):
         return expr("select", BOOL, score.args[0], *map(_hidden, score.args[1:]))
     return expr("or", BOOL, *map(_hidden, score.args)) if score.op == "add" else _NEVER

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from clika_core.backend import Weights
-from clika_core.loops import Buffer, Dim, MemoryPlan, Signature, plan_memory
+from clika_core.loops import Buffer, Dim, MemoryPlan, Signature, dims, plan_memory
 from clika_cpu.jit.image import row_steps
 from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.image.sizes import SizeWriter
@@ -57,7 +57,7 @@ class _JointTableWriter(TableWriter):
         self._stacked_external = [buffer for buffer in external if buffer in stacked]
         inner = {b: Buffer(b.dtype, MAX_JOINT_RUNS * n // b.dtype.itemsize) for b, n in stacked.items()}
         plan = plan_memory([[inner[b] for b in own if b in inner and b not in self._arrays] for own in used])
-        self._starts = plan.offsets((int(size) for demands in plan.demands for size in demands), SLOT_ALIGNMENT)
+        self._starts = plan.offsets((dims.static(size) for demands in plan.demands for size in demands), SLOT_ALIGNMENT)
         self._places = {b: self._starts[plan.slots[whole]] for b, whole in inner.items() if whole in plan.slots}
         #: Pairs of a word's position and what it grows by: from one run to the next, or with each run in a joint entry.
         self._increments: list[int] = []
