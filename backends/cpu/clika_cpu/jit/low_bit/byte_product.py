@@ -21,7 +21,7 @@ from clika_cpu.jit.low_bit.byte_dots import choose_dot
 from clika_cpu.jit.low_bit.byte_rows import LONGEST_RUN, RecordFormat
 from clika_cpu.jit.low_bit.weights import BlockPanels, PanelReader
 from clika_cpu.jit.steps.microkernel import panel_columns, panel_vectors, row_tiles
-from clika_cpu.jit.steps.routing import Segments
+from clika_cpu.jit.steps.routing import SEGMENT_ROWS, Segments
 from clika_cpu.jit.steps.streams import Round, count_parts, fetch_ahead, rounds
 from clika_cpu.jit.target import Target
 
@@ -71,7 +71,7 @@ class _Emitter:
         self.reader, self.dot = PanelReader(k, step.panels), choose_dot(k.target, step.panels.bits)
         self.format, self.width = record_format(step.panels, k.target), self.reader.width
         self.steps, self.fields = self.format.run // 4, 8 // step.panels.bits
-        self.sums = k.scratch(F32, STREAMS * BLOCK_ROWS * self.width)
+        self.sums = k.scratch(F32, STREAMS * max(BLOCK_ROWS, SEGMENT_ROWS) * self.width)
         self.unpacked = k.scratch(U32, self.steps * self.width)
         #: The serial of the first block of the matrix that this task uses.
         self.origin: Index = 0

@@ -80,6 +80,7 @@ class ByteRowsStep(Step):
         # The reciprocal of a subnormal scale may overflow.
         scale = k.select((scale < SMALLEST_NORMAL) & (largest > 0.0), SMALLEST_NORMAL, scale)
         whole = k.fma(x, 1.0 / k.max(scale, SMALLEST_NORMAL), ROUNDER).bits_as(I32) - ROUNDER_BITS
+        # The bounds change nothing, but let LLVM narrow with its saturating instructions.
         record.to(I8).store(k.min(k.max(whole, -128), 127).cast(I8).pick(self.format.order()))
         self.format.scale(record).store(scale)
         self.format.sum(record).store(operations.across("add", whole) * self.format.sum_factor)

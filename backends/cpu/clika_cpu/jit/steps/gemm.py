@@ -126,7 +126,7 @@ class _Emitter:
         cached = BLOCK_BYTES // max(dims.nominal(step.depth) * step.a.dtype.itemsize, 1)
         rows = min(BLOCK_ROWS, BLOCK_POINTERS // row_pointers, cached if cached >= FEWEST_ROWS else BLOCK_ROWS)
         self.block_rows = SEGMENT_ROWS if step.experts else max(rows // self.height, 1) * self.height
-        #: The rows of all tasks. With experts, a task's rows are cut at any place.
+        #: What tasks cut at multiples of the height. An expert's rows may be any number.
         self.all_rows = None if step.experts else self.rows
         self.sums = k.scratch(arithmetic.sums, self.block_rows * self.width)
         self.table = k.scratch(I64, self.block_rows)
