@@ -38,6 +38,8 @@ from clika_cpu.jit.decoding.steps import decoder_steps, saves_work
 from clika_cpu.jit.decoding.visibility import Visibility, has_products
 from clika_cpu.jit.experts import ExpertMatMul
 from clika_cpu.jit.image.entries import Entry
+from clika_cpu.jit.low_bit.byte_product import ByteProductStep, record_format
+from clika_cpu.jit.low_bit.float_product import FloatProductStep
 from clika_cpu.jit.low_bit.lowering import LowBitMatMul
 from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
@@ -101,7 +103,7 @@ class Selector:
             Routing: lambda kernel: kernel.step(),
             ExpertMatMul: self._expert_matmul,
             RunningTotal: lambda kernel: kernel.step(),
-            LowBitMatMul: lambda kernel: kernel.step(self._weights, self._operands, self._target),
+            LowBitMatMul: self._low_bit_matmul,
         }
         chosen = choices[type(kernel)](kernel)
         step, *followers = chosen if isinstance(chosen, list) else [chosen]
@@ -125,6 +127,13 @@ class Selector:
         return self._gemm(
             kernel.reshaped((1, batch * rows, columns)), self._operands.in_words(a, 1), b, b.array(), None
         )
+
+    def _low_bit_matmul(self, kernel: LowBitMatMul) -> Step:
+        panels, frame = kernel.panels(self._weights, self._target), (kernel.shape, kernel.stores, kernel.a)
+        if not kernel.in_int8:
+            return FloatProductStep(*frame, panels, kernel.segments, self._target.product_type)
+        records = self._operands.in_int8(kernel.a, record_format(panels, self._target))
+        return ByteProductStep(*frame, records, panels, kernel.segments)
 
     def _expert_matmul(self, kernel: ExpertMatMul) -> GemmStep:
         a, experts = kernel.a.through(kernel.a.strides.broadcast((1, *kernel.a.shape))), kernel.segments

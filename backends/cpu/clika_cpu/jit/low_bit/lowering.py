@@ -1,4 +1,4 @@
-"""MatMulNBits and MatMulBnb4 as kernels of the loop IR, and the steps that compute those."""
+"""MatMulNBits and MatMulBnb4 as kernels of the loop IR."""
 
 from __future__ import annotations
 
@@ -6,12 +6,8 @@ import attrs
 
 from clika_core.backend import KernelSet, Node, Weights
 from clika_core.loops import Builder, Dim, LoopKernel, Tensor, View, dims
-from clika_cpu.jit.codegen.step_function import Step
 from clika_cpu.jit.codegen.values import F32, U8
-from clika_cpu.jit.low_bit.byte_product import ByteProductStep, record_format
-from clika_cpu.jit.low_bit.float_product import FloatProductStep
 from clika_cpu.jit.low_bit.weights import BlockMatrix, BlockPanels, CodeBook
-from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.steps.routing import Segments
 from clika_cpu.jit.target import Target
 from clika_cpu.kernels.microsoft.bitsandbytes import CODE_BOOKS
@@ -78,10 +74,3 @@ class LowBitMatMul(LoopKernel):
 
     def panels(self, weights: Weights, target: Target) -> BlockPanels:
         return self.matrix.packed(weights, target, self.segments.experts if self.segments else 1)
-
-    def step(self, weights: Weights, operands: Operands, target: Target) -> Step:
-        panels = self.panels(weights, target)
-        if not self.in_int8:
-            return FloatProductStep(self.shape, self.stores, self.a, panels, self.segments, target.product_type)
-        records = operands.in_int8(self.a, record_format(panels, target))
-        return ByteProductStep(self.shape, self.stores, self.a, records, panels, self.segments)
