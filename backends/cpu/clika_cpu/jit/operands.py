@@ -7,32 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from clika_core.loops import Dim, Loop, Store, Strides, View, const, dims, load
-from clika_cpu.jit.low_bit.byte_rows import ByteRowsStep, RecordFormat
 
 
 class Operands:
     def __init__(self) -> None:
         self._loops: list[Loop] = []
         self._copies: dict[tuple[View, int, bool], View] = {}
-        self._roundings: list[ByteRowsStep] = []
-        self._records: dict[tuple[View, RecordFormat], View] = {}
 
     def take_loops(self) -> list[Loop]:
         """The copies asked for since the last call, which must run before the step that asked."""
         loops, self._loops = self._loops, []
         return loops
-
-    def take_roundings(self) -> list[ByteRowsStep]:
-        """Likewise, the steps that `in_int8` needs."""
-        steps, self._roundings = self._roundings, []
-        return steps
-
-    def in_int8(self, view: View, record_format: RecordFormat) -> View:
-        """The records of a matrix's rounded rows, which all products of that matrix share."""
-        if (view, record_format) not in self._records:
-            self._roundings.append(ByteRowsStep.of(view, record_format))
-            self._records[view, record_format] = self._roundings[-1].records
-        return self._records[view, record_format]
 
     def zeros(self, dtype: np.dtype, shape: Sequence[Dim]) -> View:
         """Memory that the step may write, cleared before each run of it."""

@@ -39,6 +39,7 @@ from clika_cpu.jit.decoding.visibility import Visibility, has_products
 from clika_cpu.jit.experts import ExpertMatMul
 from clika_cpu.jit.image.entries import Entry
 from clika_cpu.jit.low_bit.byte_product import ByteProductStep, record_format
+from clika_cpu.jit.low_bit.byte_rows import ByteRowsStep, RecordFormat
 from clika_cpu.jit.low_bit.float_product import FloatProductStep
 from clika_cpu.jit.low_bit.lowering import LowBitMatMul
 from clika_cpu.jit.merging import merged
@@ -74,6 +75,8 @@ class Selector:
         self._partition, self._first_mergeable = partition, 0
         self._target, self._weights, self._threads = target, partition.weights, partition.options.threads or 1
         self._operands = Operands()
+        #: All products of one input share its rounding to int8.
+        self._roundings: dict[tuple[View, RecordFormat], ByteRowsStep] = {}
         tables = TiedTables(kernels, self._matmul, lambda kernel: kernel.panels(self._weights, target), target.lanes)
         for kernel in kernels:
             if isinstance(kernel, Branch | Repeat):
@@ -111,7 +114,6 @@ class Selector:
         self.entries += [
             Entry([loop_step(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
         ]
-        self.entries += [Entry([rounding], kernel.nodes) for rounding in self._operands.take_roundings()]
         if len(self.entries) > self._first_mergeable and (both := merged(self.entries[-1], entry)):
             self.entries[-1] = both
         else:
@@ -132,8 +134,11 @@ class Selector:
         panels, frame = kernel.panels(self._weights, self._target), (kernel.shape, kernel.stores, kernel.a)
         if not kernel.in_int8:
             return FloatProductStep(*frame, panels, kernel.segments, self._target.product_type)
-        records = self._operands.in_int8(kernel.a, record_format(panels, self._target))
-        return ByteProductStep(*frame, records, panels, kernel.segments)
+        key = kernel.a, record_format(panels, self._target)
+        if key not in self._roundings:
+            self._roundings[key] = ByteRowsStep.of(*key)
+            self.entries.append(Entry([self._roundings[key]], kernel.nodes))
+        return ByteProductStep(*frame, self._roundings[key].records, panels, kernel.segments)
 
     def _expert_matmul(self, kernel: ExpertMatMul) -> GemmStep:
         a, experts = kernel.a.through(kernel.a.strides.broadcast((1, *kernel.a.shape))), kernel.segments
