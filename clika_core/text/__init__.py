@@ -2,6 +2,6 @@
 
 from clika_core.text._model import LanguageModel
 from clika_core.text._reply import Reply
-from clika_core.text._writing import Token
+from clika_core.text._token import Token
 
 __all__ = ["LanguageModel", "Reply", "Token"]

@@ -1,10 +1,16 @@
 """The iterator of a reply's tokens."""
 
+import contextlib
+import weakref
+from collections import deque
 from typing import Self
 
 from clika_core.text._request import Request
 from clika_core.text._scheduler import Scheduler
-from clika_core.text._writing import Token
+from clika_core.text._token import Token
+
+#: A loop's variable holds the last token while it asks for the next, so only older ones count as kept.
+_TOKENS_IN_PASSING = 2
 
 
 class Reply:
@@ -17,6 +23,7 @@ class Reply:
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         scheduler.submit(request)
         self._scheduler, self._request = scheduler, request
+        self._given: deque[weakref.ref[Token]] = deque()
 
     @property
     def prompt_tokens(self) -> int:
@@ -37,6 +44,7 @@ class Reply:
         """Stop the request and free its cache. Any thread may call this, and a second call changes nothing."""
         self._request.end("closed")
         self._request.ready.clear()
+        self._settle_given(0)
 
     async def aclose(self) -> None:
         """`close`, for `contextlib.aclosing`."""
@@ -79,9 +87,21 @@ class Reply:
 
     def _take(self) -> Token | None:
         request = self._request
-        if request.ready and request.finish_reason != "closed":
-            return request.ready.popleft()
+        with contextlib.suppress(IndexError):  # It has ended, perhaps by another thread's `close`.
+            token = request.ready.popleft()
+            if request.finish_reason != "closed":
+                self._given.append(weakref.ref(token))
+                self._settle_given(_TOKENS_IN_PASSING)
+                return token
+        self._settle_given(0)
         error, request.error = request.error, None
         if error is not None:
             raise error
         return None
+
+    def _settle_given(self, spared: int) -> None:
+        """A token that its reader keeps must not keep a row of logits alive."""
+        with contextlib.suppress(IndexError):  # Another thread's `close` may come between.
+            while len(self._given) > spared:
+                if (token := self._given.popleft()()) is not None:
+                    token._settle()

@@ -7,7 +7,8 @@ from clika_core import State
 from clika_core.text._decoder import Array, Decoder, Piece
 from clika_core.text._prefixes import SHORTEST_PREFIX, PrefixCache
 from clika_core.text._sampling import Sampler
-from clika_core.text._writing import Token, Writer
+from clika_core.text._token import Token
+from clika_core.text._writing import Writer
 
 #: A state that cannot be truncated is also kept this far before its prompt's end: the next turn of a chat repeats
 #: the prompt, but often not the tokens that opened the reply.
@@ -42,11 +43,10 @@ class Request:
         is_long = switch is not None and len(self.tokens) > switch
         if switch is not None and is_long and self._seen <= switch:
             self.forget()
-        if self._state is None:
-            self._begin(decoder, prefixes)
-        start = self._seen
-        if self._state is None:
+        state = self._state  # Another thread may end the request at any moment.
+        if state is None and (state := self._begin(decoder, prefixes)) is None:
             return Piece(self.tokens[:], 0, None)
+        start = self._seen
         end = start + share
         if decoder.grain > 1:  # The prompt goes grain by grain and the reply token by token, even when run again.
             end = min(start + decoder.grain, max(self.prompt_length, start + 1))
@@ -54,15 +54,16 @@ class Request:
             end = min(end, self._checkpoint)
         if switch is not None and is_long:
             end = max(end, switch + 1)  # The graph must see from the first run on that the text is a long one.
-        return Piece(self.tokens[start : start + 1 if decoder.takes_single_tokens else end], start, self._state)
+        return Piece(self.tokens[start : start + 1 if decoder.takes_single_tokens else end], start, state)
 
-    def _begin(self, decoder: Decoder, prefixes: PrefixCache) -> None:
+    def _begin(self, decoder: Decoder, prefixes: PrefixCache) -> State | None:
         is_new = len(self.tokens) == self.prompt_length
         state, self._seen = (is_new and prefixes.find(self.tokens)) or (decoder.new_state(), 0)
         self._state, self.reused_length = state, self._seen
         if state is not None and (decoder.grain > 1 or not state.can_truncate):
             checkpoint = (self.prompt_length - _CHECKPOINT_MARGIN) // decoder.grain * decoder.grain
             self._checkpoint = checkpoint if checkpoint >= SHORTEST_PREFIX else 0
+        return state
 
     def advance(self, piece: Piece, logits: Array, decoder: Decoder, prefixes: PrefixCache) -> None:
         """Take the result of running a piece."""
@@ -71,18 +72,18 @@ class Request:
             prefixes.keep(self.tokens[:seen], piece.state.copy())
         if seen < len(self.tokens):
             return
-        if reason := self._add(*self._sampler.choose(logits, seen - self.prompt_length)):
+        if reason := self._add(self._sampler.choose(logits, seen - self.prompt_length), logits):
             if piece.state is not None and decoder.grain == 1 and seen >= SHORTEST_PREFIX:
                 prefixes.keep(self.tokens[:seen], piece.state)
             self.ready.extend(self._writer.finish())
             self.end(reason)
 
-    def _add(self, token: int, logprob: float) -> str | None:
+    def _add(self, token: int, logits: Array) -> str | None:
         """Returns why the text ends here, if it does."""
         if token in self._end_ids:
             return "stop"
         self.tokens.append(token)
-        self.ready.extend(self._writer.add(token, logprob))
+        self.ready.extend(self._writer.add(token, logits))
         if self._writer.has_stopped:
             return "stop"
         return "length" if len(self.tokens) - self.prompt_length >= self._most_tokens else None

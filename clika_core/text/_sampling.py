@@ -14,8 +14,6 @@ from clika_core.text._errors import invalid
 Array = np.ndarray[Any, Any]
 #: A draw first picks one block of the vocabulary, since a running sum over all of it is slow.
 _BLOCK = 256
-#: Within this distance from zero, float32 holds the exponential of the greatest logit and of all that matter beside it.
-_SAFE_EXPONENT = 40.0
 
 
 class Sampler:
@@ -46,27 +44,22 @@ class Sampler:
         self._seed = random.SystemRandom().getrandbits(64) if seed is None else int(seed)
         self._seen = np.unique(np.fromiter(prompt, np.int64)) if self._penalty != 1 else None
 
-    def choose(self, logits: Array, position: int) -> tuple[int, float]:
-        """The token, and the logarithm of the probability that the model itself gives it."""
-        token = int(logits.argmax())
-        if not math.isfinite(greatest := float(logits[token])):
+    def choose(self, logits: Array, position: int) -> int:
+        scores = logits if self._seen is None else self._penalized(logits, self._seen)
+        token = int(scores.argmax())
+        if not math.isfinite(greatest := float(scores[token])):
             raise ClikaError(Status.FAILED_PRECONDITION, f"the model gave a logit of {greatest} at position {position}")
-        shift = 0.0 if abs(greatest) < _SAFE_EXPONENT else greatest
-        with np.errstate(over="ignore", under="ignore"):
-            log_total = shift + math.log(np.exp(logits - shift if shift else logits).sum())
-            scores = logits
-            if self._seen is not None:
-                scores = self._penalized(logits, self._seen)
-                token = int(scores.argmax())
-            if self._temperature and self._top_k != 1:
-                token = self._draw(scores, scores[token], random.Random(f"{self._seed} {position}").random())
+        if self._temperature and self._top_k != 1:
+            with np.errstate(over="ignore", under="ignore"):
+                token = self._draw(scores, greatest, random.Random(f"{self._seed} {position}").random())
         if self._seen is not None and token not in self._seen:
             self._seen = np.append(self._seen, token)
-        return token, min(float(logits[token]) - log_total, 0.0)
+        return token
 
     def _penalized(self, logits: Array, seen: Array) -> Array:
         scores, seen = logits.copy(), seen[seen < len(logits)]
-        scores[seen] = np.where(logits[seen] > 0, logits[seen] / self._penalty, logits[seen] * self._penalty)
+        with np.errstate(over="ignore"):
+            scores[seen] = np.where(logits[seen] > 0, logits[seen] / self._penalty, logits[seen] * self._penalty)
         return scores
 
     def _draw(self, scores: Array, greatest: float, uniform: float) -> int:

@@ -68,7 +68,10 @@ class Scheduler:
                     self._turn.notify_all()
 
     def work_in_background_for(self, request: Request) -> Future[None]:
-        return self._executor.submit(self.work_for, request)
+        with self._turn:
+            if self._is_closed:
+                raise _closed()
+            return self._executor.submit(self.work_for, request)
 
     def close(self) -> None:
         with self._turn:
@@ -101,11 +104,13 @@ class Scheduler:
             self._isolate(batch, error)
 
     def _advance(self, request: Request, piece: Piece, logits: Array) -> None:
-        if not request.finish_reason:
-            try:
-                request.advance(piece, logits, self._decoder, self._prefixes)
-            except Exception as error:
-                request.end("error", error)
+        if request.finish_reason:  # It was closed during the step.
+            request.forget()
+            return
+        try:
+            request.advance(piece, logits, self._decoder, self._prefixes)
+        except Exception as error:
+            request.end("error", error)
 
     def _isolate(self, batch: list[Request], error: Exception) -> None:
         """Find whose fault a failed step was: each request goes on alone, until it has its next token or fails."""

@@ -1,20 +1,12 @@
 """Turns token ids into text, in whole characters, and holds back whatever may become a stop string."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from clika_core.text._token import Token
 
 #: A decoder may spell a token differently at the start of a text, so it is shown the end of the prompt.
 _CONTEXT_TOKENS = 8
-
-
-class Token(NamedTuple):
-    """One generated token."""
-
-    id: int
-    #: The characters that it completes. Empty for a special token, and for one that ends inside a character.
-    text: str
-    #: The natural logarithm of its probability, before temperature, penalty and cuts.
-    logprob: float
 
 
 class Writer:
@@ -29,9 +21,9 @@ class Writer:
             ends_inside_a_character = tokenizer.decode(context).endswith("\ufffd")
             self._stream = tokenizer.decode_stream([] if ends_inside_a_character else context, skip_special_tokens=True)
 
-    def add(self, token: int, logprob: float) -> list[Token]:
+    def add(self, token: int, logits: Any) -> list[Token]:
         """The tokens that are now safe to show."""
-        written = Token(token, (self._stream and self._stream.step(token)) or "", logprob)
+        written = Token(token, (self._stream and self._stream.step(token)) or "", logits)
         if not self._stops:
             return [written]
         self._held.append(written)
@@ -58,6 +50,7 @@ class Writer:
     def _cut(self, length: int) -> list[Token]:
         released = self._release(length)
         if rest := length - sum(len(token.text) for token in released):
-            released.append(self._held[0]._replace(text=self._held[0].text[:rest]))
+            released.append(self._held[0])
+            released[-1].text = released[-1].text[:rest]
         self._held = []
         return released

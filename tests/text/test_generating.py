@@ -1,5 +1,7 @@
 """One reply: its tokens, its text, and where it ends."""
 
+import gc
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from support.language_models import CONTEXT, END, KINDS, reference_logits, write_decoder
 
 from clika_core import ClikaError, Status
-from clika_core.text import LanguageModel
+from clika_core.text import LanguageModel, Token
 from clika_core.text._sampling import Sampler
 
 
@@ -89,10 +91,20 @@ def test_tokens_are_drawn_with_their_probabilities(options, weights):
     tokens, logits = [3, 255, 256, 999], np.full(1000, -np.inf, np.float32)
     logits[tokens] = np.log([1, 2, 3, 4])
     draws = [Sampler([999], seed=0, **options).choose(logits, position) for position in range(1000)]
-    counts = Counter(token for token, _ in draws)
+    counts = Counter(draws)
     assert counts.keys() == {token for token, weight in zip(tokens, weights, strict=True) if weight}
     np.testing.assert_allclose([counts[token] / 1000 for token in tokens], np.divide(weights, sum(weights)), atol=0.05)
-    assert all(logprob == pytest.approx(logits[token] - np.log(10), abs=1e-6) for token, logprob in draws)
+
+
+def test_kept_tokens_hold_no_logits(model):
+    tokens = list(model.generate("Hi", max_tokens=20, temperature=2, seed=0, stop=()))
+    assert not any(isinstance(part, np.ndarray) for token in tokens for part in gc.get_referents(token))
+    assert pickle.loads(pickle.dumps(tokens)) == tokens
+
+
+@pytest.mark.parametrize("offset", [0, 1000, -1000])
+def test_logprob_is_of_the_models_own_distribution(offset):
+    assert Token(1, "", np.log([1, 2, 7], dtype=np.float32) + offset).logprob == pytest.approx(np.log(0.2), abs=1e-3)
 
 
 @pytest.mark.parametrize(
