@@ -135,10 +135,13 @@ def _compiled(
     from clika_core._frontend.files.reading import is_pipe, read_model
     from clika_core._frontend.model.preparation import prepare
     from clika_core._frontend.optimizer.driver import are_built_in, optimize_in_place
+    from clika_core._frontend.optimizer.last_position import keep_last_position
 
     def opened() -> ModelGraph:
+        model = prepare(read_model(source), options.outputs, may_change=True)
+        keep_last_position(model, options.last_position)
         # Placed before the slow steps, so that a wrong device is reported at once.
-        return ModelGraph(prepare(read_model(source), options, may_change=True), options).to(where)
+        return ModelGraph(model, options).to(where)
 
     graph = opened()
     if not optimize:

@@ -19,6 +19,7 @@ from clika_core._frontend.files.writing import dump_model, restore_model, save_m
 from clika_core._frontend.model.copying import copy_model
 from clika_core._frontend.model.graph import DEFAULT_IR_VERSION, Graph
 from clika_core._frontend.model.preparation import prepare, prepare_for_saving
+from clika_core._frontend.optimizer.last_position import keep_last_position
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import CompileOptions, TensorSpec
 
@@ -154,7 +155,9 @@ class OnnxModel:
         options = CompileOptions() if options is None else options
         if not isinstance(options, CompileOptions):
             raise invalid(f"compile takes a CompileOptions, not {type(options).__name__}")
-        return ModelGraph(prepare(self._model, options), options)
+        model = prepare(self._model, options.outputs)
+        keep_last_position(model, options.last_position)
+        return ModelGraph(model, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, atomically. The weights of one that is too large for a single file go to `PATH.data`."""

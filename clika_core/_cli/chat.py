@@ -5,7 +5,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 import typer
@@ -71,7 +71,7 @@ def _piped_text() -> str:
 
 
 def _ask(model: LanguageModel, sampling: SamplingOptions, raw: bool, messages: Messages) -> Reply:
-    options = attrs.asdict(sampling) | {"stop": sampling.stop or None}
+    options: dict[str, Any] = attrs.asdict(sampling) | {"stop": sampling.stop or None}
     if raw:
         return model.generate("".join(message["content"] for message in messages), **options)
     return model.chat(messages, **options)

@@ -33,8 +33,9 @@ class Decoder:
         self.label = label = folder.source(folder.model)
         names = settings.port_names
         logits = names.get("logits", "logits")
+        with_last_logits: dict[str, Any] = options | {"last_position": logits}
         try:
-            self.graph = graph = clika.load(label, device, **{"last_position": logits} | options)
+            self.graph = graph = clika.load(label, device, **with_last_logits)
         except clika.ClikaError as error:
             if error.message.startswith("last_position names"):
                 raise no_decoder(label, f"it has no output {logits!r}") from None

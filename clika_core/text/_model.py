@@ -36,7 +36,7 @@ class LanguageModel:
         added = tokenizer.added_tokens.items() if tokenizer else ()
         self._special_ids = {token.content: index for index, token in added if token.special}
         end = tokenizer.token_to_id(settings.special_tokens.get("eos_token", "")) if tokenizer else None
-        self._end_ids = settings.end_ids | ({end} - {None})
+        self._end_ids = settings.end_ids | (set() if end is None else {int(end)})
 
     @classmethod
     def open(

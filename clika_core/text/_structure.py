@@ -16,7 +16,7 @@ def switch_length(model: ir.Model) -> int | None:
     """The length of text past which the graph encodes all positions differently, as LongRoPE does."""
     for node in model.graph:
         if node.op_type in ("Greater", "GreaterOrEqual") and _is_a_length(node.inputs[0]):
-            bound = node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+            bound = None if node.inputs[1] is None else ir.convenience.get_const_tensor(node.inputs[1])
             if bound is not None and bound.size == 1 and _SHORTEST_CONTEXT <= (length := bound.numpy().item()) < 2**31:
                 return int(length)
     return None
@@ -33,7 +33,7 @@ def vocabulary_size(model: ir.Model, ids: str) -> int | None:
 def _is_a_length(value: ir.Value | None) -> bool:
     """Whether it comes from the shape or the greatest element of one of the graph's inputs."""
     source = _source(value)
-    node = source and source.producer()
+    node = None if source is None else source.producer()
     if node is None or node.op_type not in ("Shape", "ReduceMax"):
         return False
     measured = _source(node.inputs[0])

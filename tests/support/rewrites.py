@@ -29,7 +29,7 @@ def parse(text, opset=17, ir_version=8, **initializers):
 
 
 def prepared(model):
-    return prepare(read_model(model), clika.CompileOptions())
+    return prepare(read_model(model), None)
 
 
 def optimized(model, **options):

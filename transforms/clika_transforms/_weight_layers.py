@@ -52,12 +52,12 @@ class WeightQuantizer:
 
     def _table_of(self, node: ir.Node) -> Array | None:
         """The table of a Gather that looks up a model's token ids."""
-        if node.op_type != "Gather" or node.domain or node.attributes.get_int("axis", 0):
+        if node.op_type != "Gather" or node.domain or node.attributes.get_int("axis", 0) != 0:
             return None
         ids = node.inputs[1]
         while ids is not None and (producer := ids.producer()) and producer.op_type in ("Cast", "Reshape"):
             ids = producer.inputs[0]
-        if ids not in self._model.graph.inputs or "pos" in (ids.name or "").lower():
+        if ids is None or ids not in self._model.graph.inputs or "pos" in (ids.name or "").lower():
             return None
         table = self._matrix(node.inputs[0])
         if table is None or len(table) < _SMALLEST_VOCABULARY or table.shape[1] < _NARROWEST_EMBEDDING:
@@ -67,10 +67,10 @@ class WeightQuantizer:
     def _weights_of(self, node: ir.Node) -> Array | None:
         attributes = node.attributes
         is_scaled = attributes.get_float("alpha", 1.0) != 1 or attributes.get_float("beta", 1.0) != 1
-        if node.op_type == "Gather" or is_scaled or attributes.get_int("transA", 0):
+        if node.op_type == "Gather" or is_scaled or attributes.get_int("transA", 0) != 0:
             return None
         weights = self._matrix(node.inputs[1])
-        return weights if weights is None or attributes.get_int("transB", 0) else weights.T
+        return weights if weights is None or attributes.get_int("transB", 0) != 0 else weights.T
 
     def _matrix(self, value: ir.Value | None) -> Array | None:
         producer = value and value.producer()

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
-from clika_core._compiler.last_position import keep_last_position
 from clika_core._errors import invalid
 from clika_core._frontend.files.decoding import ABSENT
 from clika_core._frontend.files.fields import UNREAD, read_type, set_opsets
@@ -26,12 +25,10 @@ from clika_core._frontend.model.functions import inline_functions
 from clika_core._frontend.model.ordering import sort_nodes
 from clika_core._frontend.model.repairs import repair
 from clika_core._frontend.model.schemas import check_node
-from clika_core._types import CompileOptions
 
 
-def prepare(model: ir.Model, options: CompileOptions, *, may_change: bool = False) -> ir.Model:
+def prepare(model: ir.Model, outputs: Sequence[str] | None, *, may_change: bool = False) -> ir.Model:
     """The prepared form of a model: a copy, unless `may_change` says that nobody else holds the model."""
-    outputs = options.outputs
     if ABSENT in model.graph.meta:
         raise invalid("the model has no graph")
     check_versions(model)
@@ -54,8 +51,6 @@ def prepare(model: ir.Model, options: CompileOptions, *, may_change: bool = Fals
     for node in nodes:
         check_node(node, model.opset_imports)
     _name_nodes(nodes)
-    if options.last_position:
-        keep_last_position(model, options.last_position)
     # Training and sharding information would not follow the changes that transforms make.
     if model.meta.pop(UNREAD, None) is not None:
         for node in nodes:

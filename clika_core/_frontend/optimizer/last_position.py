@@ -27,8 +27,10 @@ _AXIS = -2
 Facts = Mapping[ir.Value, Value]
 
 
-def keep_last_position(model: ir.Model, names: Sequence[str]) -> None:
+def keep_last_position(model: ir.Model, names: Sequence[str] | None) -> None:
     """Cut the named outputs to their last position, as early in the graph as that gives the same numbers."""
+    if not names:
+        return
     graph, facts = model.graph, analyze(model)
     outputs = {value.name: value for value in graph.outputs}
     for name in names:
@@ -83,7 +85,7 @@ def _inputs_with_positions(node: ir.Node, facts: Facts) -> list[int] | None:
         return [0] if 0 in with_positions and not is_by_a_vector and not has_row_zero_points else None
     if node.op_type in _SKIP_NORMS or (node.op_type in _ALONG_ONE_AXIS and _axes(node) in ([-1], [ranks[0] - 1])):
         return with_positions
-    if node.op_type == "ReduceMean" and node.attributes.get_int("keepdims", 1) and _axes(node) == [-1]:
+    if node.op_type == "ReduceMean" and node.attributes.get_int("keepdims", 1) != 0 and _axes(node) == [-1]:
         return with_positions
     return None
 
