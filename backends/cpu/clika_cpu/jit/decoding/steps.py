@@ -113,7 +113,7 @@ class MergeStep(Step):
 
     @property
     def name(self) -> str:
-        return "attention.merge"
+        return "attention.decoder"
 
     def emit(self, k: StepFunction) -> None:
         work, sums, lanes = self.work, self.work.sums, k.target.lanes
