@@ -51,9 +51,7 @@ class Planner:
             join_low_bit_products(graph)
         graph = in_float32(graph, assigner)
         if growth is not None:
-            measured = self.output_names[len(graph.output_specs) :]
             graph = with_growth(graph, growth)
-            self.output_names = [*(spec.name for spec in graph.output_specs), *measured]
             self._declared = list(graph.input_specs)
         self._graph = graph
         describe_rows(graph, graph.input_specs, assigner.takes_row_shapes)

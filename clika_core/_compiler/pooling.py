@@ -54,8 +54,7 @@ def with_growth(graph: FlatGraph, growth: Growth) -> FlatGraph:
     kept = [(x, spec) for x, spec in zip(graph.outputs, graph.output_specs, strict=False) if spec.name not in pooled]
     return FlatGraph(
         inputs=[*(value for value, _ in inputs.values()), length, *pools],
-        # Any more outputs are there to be measured.
-        outputs=[*(value for value, _ in kept), new_length, *graph.outputs[len(graph.output_specs) :]],
+        outputs=[*(value for value, _ in kept), new_length],
         nodes=nodes,
         input_specs=[*(spec for _, spec in inputs.values()), LENGTH, *(pool.spec for pool in growth.pools)],
         output_specs=[*(spec for _, spec in kept), LENGTH],

@@ -90,3 +90,11 @@ def test_runs_together_give_the_bits_of_separate_runs(spelling, monkeypatch):
             np.testing.assert_array_equal(logits, graph.run(given, state=twin)[0], strict=True)
         lengths = np.add(lengths, counts)
     assert 16 in walks
+
+
+def test_ranges_are_recorded_for_the_models_own_values(graph):
+    _, state = in_chunks(graph, 4)
+    graph.run(feeds(IDS[4:5], 4), state=state, options=clika.ExecutionOptions(dump_minmax=True))
+    assert "present_k0" in str(graph.executor.minmax)
+    graph.run(feeds(IDS[5:6], 5), state=state)
+    assert has_spare_room(state) and state["past_k0"].shape[2] == 6

@@ -116,3 +116,40 @@ def test_only_what_is_appended_to_can_be_cut():
     for start in (0, 2):
         assert graph.run([np.arange(start, start + 2, dtype=np.float32)], state=state) == []
     assert state["past"].tolist() == [1, 2, 3]
+
+
+ODD_CACHES = {
+    "three parts": "n = Neg(x) a2 = Concat<axis = -1>(a, x, n) b2 = Concat<axis = -1>(b, n, x) y = Mul(a2, b2)",
+    "different lengths": "a2 = Concat<axis = 1>(a, x, x) b2 = Concat<axis = 1>(b, x) y = Concat<axis = 1>(b2, a2)",
+    "made of itself": "a2 = Concat<axis = 1>(a, a, x) b2 = Concat<axis = 1>(b, a, x) y = Sub(a2, b2)",
+    "crossed": "a2 = Concat<axis = 1>(b, x) n = Neg(x) b2 = Concat<axis = 1>(a, n) y = Sub(a2, b2)",
+    "prepended": "a2 = Concat<axis = 1>(x, a) b2 = Concat<axis = 1>(b, x) y = Sub(a2, b2)",
+    "past read again": "a2 = Concat<axis = 1>(a, x) b2 = Concat<axis = 1>(b, x) y = Concat<axis = 1>(a, b2)",
+}
+
+
+@pytest.mark.parametrize("body", ODD_CACHES.values(), ids=ODD_CACHES)
+def test_a_state_gives_what_handing_the_outputs_back_gives(body):
+    ports = "(int64[2, S] x, int64[2, P] a, int64[2, Q] b) => (int64[2, Y] y, int64[2, T] a2, int64[2, U] b2)"
+    graph = clika.load(parse(f"g {ports} {{ {body} }}"), optimize=False)
+    state, a, b = graph.new_state({"a": "a2", "b": "b2"}), *np.zeros((2, 2, 0), np.int64)
+    for count in (3, 1, 0, 90, 1):
+        x = np.random.default_rng(count).integers(0, 99, (2, count))
+        y, a, b = graph.run([x, a, b])
+        np.testing.assert_array_equal(graph.run([x], state=state)[0], y, strict=True)
+    np.testing.assert_array_equal(state["a"], a, strict=True)
+    np.testing.assert_array_equal(state["b"], b, strict=True)
+
+
+def test_another_reader_of_a_cache_does_not_append_to_it():
+    text = """g (float[1, 1, S, 4] x, float[1, 1, P, 4] k, float[1, 1, P, 4] v)
+        => (float[1, 1, S, 4] y, float[1, 1, T, 4] k2, float[1, 1, T, 4] v2) {
+        first, k2, v2 = Attention(x, x, x, "", k, v)
+        n = Neg(first)
+        y, k3, v3 = Attention(n, n, n, "", k, v)
+    }"""
+    graph = clika.load(parse(text, ir_version=11, opsets='"": 23'))
+    state = graph.new_state({"k": "k2", "v": "v2"})
+    for _ in range(2):
+        graph.run([ones(1, 1, 2, 4)], state=state)
+    np.testing.assert_array_equal(state["k"], ones(1, 1, 4, 4))

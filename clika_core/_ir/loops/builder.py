@@ -46,13 +46,10 @@ class Builder:
         self.kernels: list[LoopKernel] = []
         self._copies: dict[tuple[Expr, object, tuple[int, ...]], View] = {}
         self._ages: dict[object, int] = {}
-        #: For each cache that grows in place: the view with all its room, and the type that it rounds to.
-        self._caches: dict[View | None, tuple[View, np.dtype]] = {}
-
-    @property
-    def cache_buffers(self) -> set[Buffer]:
-        """The inputs that kernels append to, for a state."""
-        return {room.buffer for room, _ in self._caches.values()}
+        #: The inputs that kernels append to, for a state.
+        self.cache_buffers: set[Buffer] = set()
+        #: By the node that extends it and its view, each such cache's whole room, and the type that it rounds to.
+        self._caches: dict[tuple[Node, View | None], tuple[View, np.dtype]] = {}
 
     @property
     def output(self) -> Value:
@@ -139,12 +136,13 @@ class Builder:
     def growing(self, room: Tensor, axis: int, length: Dim, dtype: np.dtype) -> Tensor:
         """The first `length` positions of `room`, which `concatenate` then extends in place, rounding to `dtype`."""
         past = room.cut(axis, 0, length)
-        self._caches[past.expr.payload] = room.expr.payload, dtype
+        self.cache_buffers.add(room.expr.payload.buffer)
+        self._caches[self.node, past.expr.view] = room.expr.payload, dtype
         return past
 
     def grows_in_place(self, x: Tensor | None) -> bool:
-        """Whether `x` came from `growing`."""
-        return x is not None and x.expr.view in self._caches
+        """Whether `x` came from `growing`, for this node. Any other node that extends the same past makes a copy."""
+        return x is not None and (self.node, x.expr.view) in self._caches
 
     def concatenate(self, parts: Sequence[Tensor], axis: int, output: int | None = None) -> Tensor:
         """The parts side by side in memory. If they are the node's output at that position, in its place and type."""
@@ -165,7 +163,7 @@ class Builder:
         return self.read(whole, shape).cast(first.dtype)
 
     def _append(self, parts: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
-        (room, dtype), start = self._caches[parts[0].expr.view], parts[0].shape[axis]
+        (room, dtype), start = self._caches[self.node, parts[0].expr.view], parts[0].shape[axis]
         for x in (x for x in parts[1:] if 0 not in x.shape):
             self.write([room.through(room.strides.cut(axis, start, x.shape[axis]))], [x.cast(dtype).cast(room.dtype)])
             start = start + x.shape[axis]

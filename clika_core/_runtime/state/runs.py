@@ -79,6 +79,8 @@ class StatefulRun:
             run._compute(options)
 
     def _compute(self, options: ExecutionOptions | None) -> None:
+        if getattr(options, "dump_minmax", False):  # The ranges are those of the model's own values.
+            self._values = self._values._replace(loose=self._values.unpooled(), pools=None)
         while self._values.pools is not None:
             engine = self._engine.with_growth(self._wiring.growth)
             try:

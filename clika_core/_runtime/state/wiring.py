@@ -60,11 +60,11 @@ class Wiring:
             append for append in dict.fromkeys(interface.appends) if append.site and append.site not in lost
         ):
             spec = self.carries[append.input].spec
-            names = tuple(None if axis == append.axis else name for axis, name in enumerate(spec.dim_names))
+            names = None, *(None if axis == append.axis else name for axis, name in enumerate(spec.dim_names))
             held_as = np.float32 if np.dtype(spec.dtype).name in ("float16", "bfloat16") else spec.dtype
             members.setdefault((held_as, spec.dims, names, append.axis, append.depth), []).append(append)
         return tuple(
-            Pool(TensorSpec(f"pool {i} of the state", dtype, (len(own), *dims), [None, *names]), tuple(own))
+            Pool(TensorSpec(f"pool {i} of the state", dtype, (len(own), *dims), names), tuple(own))
             for i, ((dtype, dims, names, *_), own) in enumerate(members.items())
         )
 
