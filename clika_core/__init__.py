@@ -14,9 +14,9 @@ from clika_core._types import CompileOptions, ExecutionOptions, Layout, TensorSp
 
 if TYPE_CHECKING:
     from clika_core._frontend.model.graph import Graph
-    from clika_core._frontend.optimizer.options import OptimizeOptions
-    from clika_core._frontend.optimizer.report import OptimizeReport
     from clika_core._onnx_model import OnnxModel
+    from clika_core._optimizer.options import OptimizeOptions
+    from clika_core._optimizer.report import OptimizeReport
     from clika_core._runtime.executor import Executor
 
 __version__ = "0.1.0"

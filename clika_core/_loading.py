@@ -134,8 +134,8 @@ def _compiled(
     """The graph, ready to be finalized, and whether all its transforms worked."""
     from clika_core._frontend.files.reading import is_pipe, read_model
     from clika_core._frontend.model.preparation import prepare
-    from clika_core._frontend.optimizer.driver import are_built_in, optimize_in_place
-    from clika_core._frontend.optimizer.last_position import keep_last_position
+    from clika_core._optimizer.driver import are_built_in, optimize_in_place
+    from clika_core._optimizer.last_position import keep_last_position
 
     def opened() -> ModelGraph:
         model = prepare(read_model(source), options.outputs, may_change=True)

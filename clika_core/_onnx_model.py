@@ -19,7 +19,7 @@ from clika_core._frontend.files.writing import dump_model, restore_model, save_m
 from clika_core._frontend.model.copying import copy_model
 from clika_core._frontend.model.graph import DEFAULT_IR_VERSION, Graph
 from clika_core._frontend.model.preparation import prepare, prepare_for_saving
-from clika_core._frontend.optimizer.last_position import keep_last_position
+from clika_core._optimizer.last_position import keep_last_position
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import CompileOptions, TensorSpec
 

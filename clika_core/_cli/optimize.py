@@ -11,9 +11,9 @@ from clika_core._cli.inputs import InputOptions
 from clika_core._cli.options import AsJson, Model, Tolerance
 from clika_core._cli.values import allowed_error, error_of, seeded
 from clika_core._errors import ClikaError, Status
-from clika_core._frontend.optimizer.options import OptimizeOptions
-from clika_core._frontend.optimizer.report import OptimizeReport
 from clika_core._onnx_model import OnnxModel
+from clika_core._optimizer.options import OptimizeOptions
+from clika_core._optimizer.report import OptimizeReport
 from clika_core._types import CompileOptions
 
 

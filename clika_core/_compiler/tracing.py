@@ -10,7 +10,7 @@ import attrs
 
 from clika_core._compiler import folding, schemas, shape_rules
 from clika_core._compiler.evaluate import evaluate_node
-from clika_core._compiler.half.weights import weights_behind
+from clika_core._compiler.half_weights import weights_behind
 from clika_core._compiler.regions.draft import Draft, RegionTarget
 from clika_core._compiler.regions.forms import FORMS, may_be_region
 from clika_core._compiler.regions.inside import Inside

@@ -1,1 +1,1 @@
-"""Everything that works on ONNX itself: reading and writing files, editing graphs, and the optimizer driver."""
+"""Everything that works on ONNX itself: reading, validating and writing files, and editing graphs."""

@@ -48,6 +48,21 @@ class Contents:
     def interface(self) -> Interface:
         return Interface.of(self._model[None].graph) if self._model or self.stored is None else self.stored.interface()
 
+    def specialized_model(self) -> ir.Model:
+        """A clone whose inputs have the shapes of the samples."""
+        import onnx_ir as ir
+
+        from clika_core._frontend.model.copying import copy_model
+
+        if self.options.sample_inputs is None:
+            raise ClikaError(Status.FAILED_PRECONDITION, "specialize needs CompileOptions.sample_inputs")
+        model = copy_model(self.get_model())
+        samples = Interface.of(model.graph).accept(self.options.sample_inputs, self.device)
+        for value in model.graph.inputs:
+            if (shape := getattr(samples.get(value.name or ""), "shape", None)) is not None:
+                value.shape = ir.Shape(shape)
+        return model
+
     def release(self) -> None:
         """onnx_ir's graphs are cyclic, so the weights would otherwise stay until a full collection."""
         self.stored = None

@@ -1,20 +1,17 @@
 """ModelGraph: a compiled model, from optimizing and placing to serving.
 
-What needs ONNX is imported inside the methods that use it, since a warm start does not.
+Pickles name this module and class, so both keep their names. What needs ONNX is imported inside the methods that
+use it, since a warm start does not.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
-
-import attrs
 
 from clika_core import _forking
 from clika_core._errors import ClikaError, Status, invalid
@@ -24,10 +21,10 @@ from clika_core._runtime.awaiting import AwaitedRun
 from clika_core._runtime.contents import Contents
 from clika_core._runtime.engine import Engine
 from clika_core._runtime.feeds import Interface
+from clika_core._runtime.lifecycle import as_refusal, build_engine, engine_from_model, engine_from_stored, retire
 from clika_core._runtime.plan_sources import Keeper
 from clika_core._runtime.run_queue import RunQueue
 from clika_core._runtime.state.state import State, close_all, new_state, run_with_states, tentative
-from clika_core._runtime.storage.archive import Damaged
 from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup
 from clika_core._runtime.storage.stored_graph import StoredGraph
 from clika_core._stopping import Stop, Stopped, raise_if_stopped
@@ -36,12 +33,10 @@ from clika_core._types import CompileOptions, ExecutionOptions, TensorSpec, time
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from clika_core._frontend.optimizer.options import OptimizeOptions
-    from clika_core._frontend.optimizer.report import OptimizeReport
+    from clika_core._optimizer.options import OptimizeOptions
+    from clika_core._optimizer.report import OptimizeReport
     from clika_core._runtime.executor import Executor
     from clika_core._runtime.reports import PlacementReport
-
-PICKLE_FORMAT = 1
 
 
 class ModelGraph:
@@ -74,18 +69,7 @@ class ModelGraph:
         device, stream = installed().resolve(where)
         contents = Contents(stored, options, device)
         contents.stream = stream
-        plans = stored.plans() if with_plans else None
-        if not plans:
-            contents.set_model(stored.model())
-        try:
-            engine = Engine(contents, device, stream, reuses_weights=with_plans)
-            engine.warn_of(engine.prepare(ranks, plans, keeper))
-        except (ClikaError, Damaged, Warning):
-            raise
-        except Exception as error:
-            if plans and not isinstance(error, MemoryError):
-                raise Damaged(f"malformed ({type(error).__name__}: {error})") from error
-            raise _failure("finalizing", device, error) from error
+        engine = engine_from_stored(contents, ranks, keeper) if with_plans else engine_from_model(contents, ranks)
         graph = object.__new__(cls)
         graph._adopt(contents, engine)
         return graph
@@ -158,8 +142,8 @@ class ModelGraph:
     def optimize(self, options: OptimizeOptions | None = None) -> OptimizeReport:
         """Repeat the transforms until nothing changes. One that fails is undone and skipped. Only before `finalize`."""
         from clika_core._frontend.files.weights import check_weights_unchanged
-        from clika_core._frontend.optimizer.driver import optimize
-        from clika_core._frontend.optimizer.options import OptimizeOptions
+        from clika_core._optimizer.driver import optimize
+        from clika_core._optimizer.options import OptimizeOptions
 
         options = options or OptimizeOptions()
         with self._lock:
@@ -167,7 +151,7 @@ class ModelGraph:
             if self.is_finalized:
                 raise ClikaError(Status.FAILED_PRECONDITION, "a finalized graph cannot be optimized any more")
             check_weights_unchanged(contents.get_model())
-            model = _specialized(contents) if options.specialize else contents.get_model()
+            model = contents.specialized_model() if options.specialize else contents.get_model()
             optimized, report = optimize(model, contents.transforms, options)
             contents.set_model(optimized)
             return report
@@ -180,9 +164,9 @@ class ModelGraph:
             if old is not None and device == old.device and device.shares_memory(old.stream, stream):
                 self._engine = old.on_stream(stream)
             elif old is not None:
-                self._engine = _build(contents, device, stream, old.ranks)
+                self._engine = build_engine(contents, device, stream, old.ranks)
             contents.device, contents.stream = device, stream
-            _retire(old, self._engine)
+            retire(old, self._engine)
         return self
 
     def finalize(self) -> Self:
@@ -192,7 +176,7 @@ class ModelGraph:
         """
         with self._lock:
             contents = self._held()
-            engine = self._engine or _build(contents, contents.device, contents.stream, {})
+            engine = self._engine or build_engine(contents, contents.device, contents.stream, {})
             if contents.stored is None:
                 from clika_core._frontend.files.weights import detach_weights
 
@@ -205,7 +189,7 @@ class ModelGraph:
     def _finalize_into(self, cache: CacheLookup) -> CacheEntry | None:
         """Compile and store. Only if that fails is `finalize` needed, to make this graph independent of its files."""
         contents = self._held()
-        self._engine = engine = _build(contents, contents.device, contents.stream, {})
+        self._engine = engine = build_engine(contents, contents.device, contents.stream, {})
         return cache.store(self.model, engine.interface, engine.variant.kept(), engine.compiler.packed_here())
 
     def run(
@@ -296,7 +280,7 @@ class ModelGraph:
                 engine.device.synchronize(engine.stream)
                 raise
             except Exception as error:
-                raise _failure("running", engine.device, error) from error
+                raise as_refusal("running", engine.device, error) from error
             finally:
                 running.pop()
 
@@ -333,7 +317,7 @@ class ModelGraph:
         with self._lock:
             contents, engine = self._contents, self._engine
             self._contents = self._engine = None
-            _retire(engine, None)
+            retire(engine, None)
             close_all(self._states)
         self._queue.close()
         if contents is not None:
@@ -351,36 +335,20 @@ class ModelGraph:
         return f"<ModelGraph, {state}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        from clika_core._frontend.files.writing import dump_model
+        from clika_core._runtime import pickling
 
         with self._lock:
-            contents, engine = self._held(), self._engine
-            model, weights = dump_model(contents.get_model())
-            built_in = {id(transform): transform.name for transform in installed().transforms()}
-            # A finalized graph has no more use for a function of the caller's, which may not pickle.
-            transforms = [built_in.get(id(t), t) for t in contents.transforms if id(t) in built_in or not engine]
-            return {
-                "format": PICKLE_FORMAT,
-                "model": model,
-                "weights": weights,
-                "options": attrs.asdict(contents.options, recurse=False),
-                "transforms": transforms,
-                "device": str(contents.device),
-                "ranks": engine and engine.ranks,
-            }
+            return pickling.pickled(self._held(), self._engine.ranks if self._engine else None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from clika_core._frontend.files.writing import restore_model
+        from clika_core._runtime import pickling
 
-        if state.get("format") != PICKLE_FORMAT:
-            found = state.get("format")
-            raise invalid(f"this ModelGraph was pickled in format {found}, and this clika reads {PICKLE_FORMAT}")
-        ModelGraph.__init__(self, restore_model(state["model"], state["weights"]), CompileOptions(**state["options"]))
-        known = {transform.name: transform for transform in installed().transforms()}
-        self.transforms = [known.get(t, t) for t in state["transforms"] if not isinstance(t, str) or t in known]
+        model, options, transforms = pickling.unpickled(state)
+        ModelGraph.__init__(self, model, options)
+        self.transforms = transforms
         contents = self.to(state["device"])._held()
         if state["ranks"] is not None:
-            self._engine = _build(contents, contents.device, None, state["ranks"])
+            self._engine = build_engine(contents, contents.device, None, state["ranks"])
 
     def _held(self) -> Contents:
         if (contents := self._contents) is None:
@@ -396,47 +364,3 @@ class ModelGraph:
     def _interface(self) -> Interface:
         engine = self._engine
         return engine.interface if engine else self._held().interface()
-
-
-@_forking.postponed()
-def _build(contents: Contents, device: Device, stream: Stream | None, ranks: Mapping[int, int]) -> Engine:
-    try:
-        engine = Engine(contents, device, stream, reuses_weights=False)
-        engine.warn_of(engine.prepare(ranks))
-    except ClikaError:
-        raise
-    except Exception as error:
-        raise _failure("finalizing", device, error) from error
-    return engine
-
-
-def _failure(action: str, device: Device, error: Exception) -> ClikaError:
-    if isinstance(error, MemoryError):
-        return ClikaError(Status.RESOURCE_EXHAUSTED, f"out of memory on {device}: {error}")
-    return ClikaError(Status.INTERNAL, f"{action} on {device} failed: {type(error).__name__}: {error}")
-
-
-def _retire(engine: Engine | None, successor: Engine | None) -> None:
-    """Wait for its calls and for the work that they queued, then free what it holds."""
-    if engine is not None:
-        while engine.running:  # Polling keeps locks off the path of a run.
-            time.sleep(0.001)
-        with contextlib.suppress(Exception):  # A graph must be able to leave a device that was lost.
-            engine.device.synchronize(engine.stream)
-        engine.release(successor)
-
-
-def _specialized(contents: Contents) -> ir.Model:
-    """A clone whose inputs have the shapes of the samples."""
-    import onnx_ir as ir
-
-    from clika_core._frontend.model.copying import copy_model
-
-    if contents.options.sample_inputs is None:
-        raise ClikaError(Status.FAILED_PRECONDITION, "specialize needs CompileOptions.sample_inputs")
-    model = copy_model(contents.get_model())
-    samples = Interface.of(model.graph).accept(contents.options.sample_inputs, contents.device)
-    for value in model.graph.inputs:
-        if (shape := getattr(samples.get(value.name or ""), "shape", None)) is not None:
-            value.shape = ir.Shape(shape)
-    return model

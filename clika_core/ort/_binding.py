@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from clika_core._plugins.placement import Device
+from clika_core._runtime.model_graph import ModelGraph
 from clika_core._types import Array
 from clika_core.ort._errors import Fail, InvalidArgument
+from clika_core.ort._options import RunOptions
 from clika_core.ort._providers import device_named
 from clika_core.ort._values import OrtValue, OrtValueVector, at_address
 
-if TYPE_CHECKING:
-    from clika_core.ort._options import RunOptions
-    from clika_core.ort._session import InferenceSession
+
+class _Session(Protocol):
+    """What a binding needs of its InferenceSession."""
+
+    _graph: ModelGraph
+
+    def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any: ...
 
 
 class IOBinding:
@@ -22,7 +28,7 @@ class IOBinding:
     Results are copied into the bound buffers after the run, so an output may share its buffer with an input.
     """
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._session = session
         self._inputs: dict[str, OrtValue] = {}
         #: A buffer, or the device on which a new one is wanted.
@@ -98,7 +104,7 @@ class IOBinding:
         for device in self._devices_of(self._outputs.values()):
             device.synchronize_all()
 
-    def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
+    def _run(self, session: _Session, run_options: RunOptions | None) -> None:
         if not self._outputs:
             raise Fail("no output is bound")
         results = session.run_with_ort_values(list(self._outputs), self._inputs, run_options)

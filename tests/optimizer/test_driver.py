@@ -6,7 +6,7 @@ import pytest
 from support.rewrites import floats, operators, parse, prepared
 
 import clika_core as clika
-from clika_core._frontend.optimizer.driver import optimize
+from clika_core._optimizer.driver import optimize
 from clika_core._plugins.registry import installed
 from clika_core.transform import Transform
 

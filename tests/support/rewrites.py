@@ -9,7 +9,7 @@ import onnxruntime
 import clika_core as clika
 from clika_core._frontend.files.reading import read_model
 from clika_core._frontend.model.preparation import prepare
-from clika_core._frontend.optimizer.driver import optimize
+from clika_core._optimizer.driver import optimize
 from clika_core._plugins.registry import installed
 
 

@@ -4,7 +4,7 @@ import pytest
 from support.rewrites import check_rewrite, floats, ints, operators, optimized, parse, prepared
 
 import clika_core as clika
-from clika_core._frontend.optimizer.driver import optimize
+from clika_core._optimizer.driver import optimize
 from clika_core._plugins.registry import installed
 from clika_core.transform import MAX_FOLDED_BYTES, constant_of
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from clika_core._compiler.assignment import Assigner
 from clika_core._compiler.half.declared import FLOAT, half_of, has_halves
-from clika_core._compiler.half.weights import is_large, weights_behind
 from clika_core._compiler.half.widening import CONVERT, widen
+from clika_core._compiler.half_weights import is_large, weights_behind
 from clika_core._compiler.tracing import READ, Trace, Tracer
 from clika_core._errors import ClikaError
 from clika_core._ir.dims import TooComplex

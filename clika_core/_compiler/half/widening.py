@@ -23,7 +23,7 @@ from clika_core._compiler.half.declared import (
     half_of,
     result_types,
 )
-from clika_core._compiler.half.weights import Weight, is_large
+from clika_core._compiler.half_weights import Weight, is_large
 from clika_core._ir.graph import FlatGraph, subgraphs
 from clika_core._ir.nodes import Node, Value
 from clika_core._types import TensorSpec

@@ -52,7 +52,7 @@ class MappedFile(mmap.mmap):
         if self.path is None:
             return
         with contextlib.suppress(OSError), scratch_file() as copy, memoryview(self) as contents:
-            if shutil.disk_usage(copy.fileno()).free < 2 * len(self):  # type: ignore[arg-type]
+            if shutil.disk_usage(copy.fileno()).free < 2 * len(self):
                 return
             for start in range(0, len(self), _COPIED_AT_ONCE):
                 copy.write(contents[start : start + _COPIED_AT_ONCE])

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._frontend.files.traversal import graphs_within
 from clika_core._frontend.model.copying import copy_model
-from clika_core._frontend.optimizer.checks import Checker
-from clika_core._frontend.optimizer.facts import Facts
-from clika_core._frontend.optimizer.options import OptimizeOptions
-from clika_core._frontend.optimizer.report import OptimizeReport
+from clika_core._optimizer.checks import Checker
+from clika_core._optimizer.facts import Facts
+from clika_core._optimizer.options import OptimizeOptions
+from clika_core._optimizer.report import OptimizeReport
 from clika_core._plugins.hooks import Transform
 
 

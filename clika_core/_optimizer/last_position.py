@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from clika_core._compiler.analysis import analyze
 from clika_core._errors import invalid
-from clika_core._frontend.optimizer.editor import Editor, constant_of
 from clika_core._ir.nodes import Value
+from clika_core._optimizer.editor import Editor, constant_of
 
 #: All their operands broadcast against each other.
 _ELEMENTWISE = frozenset(

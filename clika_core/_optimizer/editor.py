@@ -10,8 +10,8 @@ import onnx_ir as ir
 from clika_core._frontend.files.naming import FreshNames
 from clika_core._frontend.files.traversal import graphs_within, subgraphs_of, values_of
 from clika_core._frontend.files.weights import to_array
-from clika_core._frontend.optimizer.facts import Facts
 from clika_core._ir.nodes import Value
+from clika_core._optimizer.facts import Facts
 from clika_core._types import Array
 
 #: An array or a tensor becomes a new initializer, and None is an omitted input.
