@@ -57,13 +57,14 @@ class Decoder:
         self.vocabulary_size: int | None = next((size for size in sizes if size and size > 0), None)
         self.switch_length = _structure.switch_length(model)
         self.takes_single_tokens = bool(ids and ids.dims and ids.dims[-1] == 1)
+        # Only the CPU's generated code rounds a token's sums alike in runs of any length.
+        sums_in_one_order = graph.device.is_host and options.get("jit", True)
         #: A prompt may be cut, and a prefix reused, only at the multiples of this.
         self.grain = 1
         if "use_cache_branch" in self.ports.roles or not self.ports.carried:
-            self.grain = (
-                _WHOLE_PROMPT  # The branch with a cache was often traced for one token, and has no causal mask.
-            )
-        elif _structure.quantizes_whole_runs(model):
+            # The branch with a cache was often traced for one token, and so has no causal mask.
+            self.grain = _WHOLE_PROMPT
+        elif not sums_in_one_order or _structure.depends_on_cuts(model, ports.carried):
             self.grain = _FIXED_GRAIN
 
     def new_state(self) -> clika.State | None:

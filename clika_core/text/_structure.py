@@ -1,15 +1,22 @@
 """What a decoder's nodes tell that its configuration does not."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 #: These scale all the positions of a run together, so a token's result depends on the others in its run.
-_QUANTIZERS_OF_A_WHOLE_RUN = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
+_READ_A_WHOLE_RUN = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _PASS_A_LENGTH_ON = frozenset({"Add", "Cast", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"})
 _SHORTEST_CONTEXT = 8
 
 
-def quantizes_whole_runs(model: ir.Model) -> bool:
-    return any(node.op_type in _QUANTIZERS_OF_A_WHOLE_RUN for graph in model.graphs() for node in graph)
+def depends_on_cuts(model: ir.Model, caches: Collection[str]) -> bool:
+    """Whether a token's result depends on which other tokens are in its run."""
+    readers = (reader for value in model.graph.inputs if value.name in caches for reader in value.consumers())
+    # Such a cast rounds the keys of earlier runs, and not those of this one.
+    rounds_the_past = any(reader.op_type == "Cast" and reader.attributes.get_int("to") in _HALVES for reader in readers)
+    return rounds_the_past or any(node.op_type in _READ_A_WHOLE_RUN for graph in model.graphs() for node in graph)
 
 
 def switch_length(model: ir.Model) -> int | None:
