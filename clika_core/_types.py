@@ -4,16 +4,15 @@ import enum
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
 from clika_core._errors import invalid
 from clika_core._printable import printable
 
-Array = NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 PRECISIONS = ("exact", "bf16", "fp16", "tf32")
 
 

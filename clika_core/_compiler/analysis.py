@@ -21,9 +21,9 @@ def analyze(model: ir.Model) -> dict[ir.Value, Value]:
     fit together, only its constants have facts. The result goes stale when the model is edited.
     """
     scope = Scope(model.opset_imports)
-    graph = scope.convert(model.graph, {value.name or "" for value in model.graph.inputs})
     specs = [certain_part(spec_of(value)) for value in model.graph.inputs]
     try:
+        graph = scope.convert(model.graph, {value.name or "" for value in model.graph.inputs})
         trace = Tracer(Context(sound=True), {}).trace(graph, specs)
     except (ClikaError, TooComplex):
         return dict(scope.values)

@@ -25,7 +25,7 @@ from clika_core._runtime.lifecycle import as_refusal, build_engine, engine_from_
 from clika_core._runtime.plan_sources import Keeper
 from clika_core._runtime.run_queue import RunQueue
 from clika_core._runtime.state.state import State, close_all, new_state, run_with_states, tentative
-from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup
+from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup, Compiled
 from clika_core._runtime.storage.stored_graph import StoredGraph
 from clika_core._stopping import Stop, Stopped, raise_if_stopped
 from clika_core._types import CompileOptions, ExecutionOptions, TensorSpec, timeout_of
@@ -189,8 +189,12 @@ class ModelGraph:
     def _finalize_into(self, cache: CacheLookup) -> CacheEntry | None:
         """Compile and store. Only if that fails is `finalize` needed, to make this graph independent of its files."""
         contents = self._held()
-        self._engine = engine = build_engine(contents, contents.device, contents.stream, {})
-        return cache.store(self.model, engine.interface, engine.variant.kept(), engine.compiler.packed_here())
+
+        def compile_plans() -> Compiled:
+            self._engine = engine = build_engine(contents, contents.device, contents.stream, {})
+            return engine.variant.kept(), engine.compiler.packed_here()
+
+        return cache.store(self.model, contents.interface(), compile_plans)
 
     def run(
         self,

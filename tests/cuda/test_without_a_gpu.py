@@ -10,8 +10,7 @@ import pytest
 from support import cupy_double
 from support.accelerators import check, double
 from support.cupy_double.kernels import SOURCES_VARIABLE
-from support.gpu_cases import OWN_FAMILIES, SAMPLES
-from support.jit.families import FAMILIES
+from support.gpu_cases import GPU_FAMILIES, SAMPLES
 
 import clika_core as clika
 from clika_core import conformance
@@ -53,7 +52,7 @@ def test_the_node_cases_pass_on_the_double_and_compile(initials, tmp_path, monke
 def test_every_family_compiles_without_cublas():
     with double() as state:
         state.failing.add("create")
-        for case in (case for cases in (FAMILIES | OWN_FAMILIES).values() for case in cases):
+        for case in (case for cases in GPU_FAMILIES.values() for case in cases):
             clika.load(case.model(dynamic=True), "cuda", optimize=False).close()
         for case in SAMPLES:
             check(case, "cuda", dynamic=True)

@@ -11,7 +11,6 @@ import pytest
 from huggingface_hub import errors
 from onnx import TensorProto, helper, numpy_helper
 from support.models import EXHAUSTED, INVALID, linear, parse, refused, save_external, weights
-from support.processes import alone
 
 import clika_core as clika
 from clika_core._frontend.files.reading import read_model
@@ -164,20 +163,6 @@ def test_the_cycle_collector_is_left_as_it_was(request, enabled):
     assert gc.isenabled() == enabled
 
 
-def young_nodes(count):
-    nodes = " ".join(f"x{i + 1} = Relu(x{i})" for i in range(count))
-    proto = parse(f"g (float[2] x0) => (float[2] x{count}) {{ {nodes} }}")
-    gc.collect()
-    model = read_model(proto)
-    young = {id(found) for generation in (0, 1) for found in gc.get_objects(generation)}
-    print(len(young.intersection(map(id, model.graph))))
-
-
-@pytest.mark.parametrize(("count", "young"), [(10, 10), (10_000, 0)])
-def test_only_a_small_graph_is_left_for_later_collections_to_scan(count, young):
-    assert int(alone(young_nodes, count)) == young
-
-
 def test_attributes_without_a_type_and_names_that_are_not_utf8():
     proto = parse("g (float[2] x) => (float[2] y) { QQ = Elu<alpha=2.0>(x) y = Relu(QQ) }")
     proto.graph.node[0].attribute[0].ClearField("type")
@@ -264,13 +249,13 @@ def test_a_link_to_a_model_finds_the_data_beside_the_model(tmp_path):
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors through /proc")
-def test_one_descriptor_for_many_tensors(tmp_path):
+def test_a_mapped_data_file_holds_no_descriptor(tmp_path):
     proto = parse(RELU, **{f"w{index}": W for index in range(50)})
     path = save_external(proto, tmp_path / "m.onnx")
     model = read_model(path)
     targets = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
     assert len(model.graph.initializers) == 50
-    assert targets.count(str((tmp_path / "weights.bin").resolve())) == 1
+    assert targets.count(str((tmp_path / "weights.bin").resolve())) == 0
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import pytest
 from support.accelerators import check, opened
 from support.differential.graphs import RandomGraph
 from support.differential.graphs import check as check_graph
-from support.gpu_cases import OWN_FAMILIES, SAMPLES
-from support.jit.families import FAMILIES
+from support.gpu_cases import GPU_FAMILIES, OWN_FAMILIES, SAMPLES
 
 from clika_core.conformance import Settings
 from clika_core.gpu import _executable
@@ -26,7 +25,7 @@ def test_each_kind_of_kernel(name, case):
 
 def _variants():
     """The double runs a sample by default. OpenCL's tilings take turns at the cases and at dynamic shapes."""
-    for family, cases in (FAMILIES | OWN_FAMILIES).items():
+    for family, cases in GPU_FAMILIES.items():
         for (number, case), name in itertools.product(enumerate(cases), DEVICES):
             is_own = family in OWN_FAMILIES
             is_quick = name == "double" and (is_own or number % 8 == 0)

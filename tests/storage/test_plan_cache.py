@@ -96,7 +96,7 @@ def test_a_later_plan_shares_the_stored_weights(tmp_path, cache):
     path, b = saved(model(text, w=LARGE), tmp_path / "model.onnx"), np.ones((1, 1), np.float32)
     clika.load(path)
     equal(clika.load(path).run([X, b]), [X @ LARGE + 1])
-    (addition,) = entries(cache)[0].glob("plans-*")
+    _, addition = sorted(entries(cache)[0].glob("plans-*"))
     assert addition.stat().st_size < LARGE.nbytes // 50
     with without_compiling():
         equal(clika.load(path).run([X, b]), [X @ LARGE + 1])
@@ -143,7 +143,7 @@ def test_a_known_file_is_not_read_again_and_a_copy_finds_the_same_entry(tmp_path
     path = saved(linear(weights(width=512)), tmp_path / "model.onnx")
     clika.load(path)
     assert is_warm(shutil.copy(path, tmp_path / "copy.onnx"))
-    monkeypatch.setattr(fingerprints.hashlib, "file_digest", pytest.fail)
+    monkeypatch.setattr(fingerprints, "_digest_of_contents", pytest.fail)
     assert is_warm(path)
 
 

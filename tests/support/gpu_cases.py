@@ -2,6 +2,7 @@
 
 import numpy as np
 from support.jit.cases import Case, anything, byte_weights, fed, integers, normal, uniform, weights
+from support.jit.families import FAMILIES
 
 
 def _updates():
@@ -51,6 +52,8 @@ def _extremes():
 
 
 OWN_FAMILIES = {"updates": list(_updates()), "extremes": list(_extremes())}
+#: The GPU backends leave low-bit products and experts to the CPU, as their lists of gaps say.
+GPU_FAMILIES = {name: cases for name, cases in FAMILIES.items() if name not in ("low_bits", "experts")} | OWN_FAMILIES
 
 _IMAGE = normal("B", 6, "H", "W")
 _ATTENTION = "t = Transpose<perm=[0, 2, 1]>(k) r = MatMul(q, t) s = Add(r, m) p = Softmax(s) y = MatMul(p, v)"

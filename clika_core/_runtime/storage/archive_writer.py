@@ -61,7 +61,6 @@ class ArchiveWriter:
     """Arrays that lie in one of the regions `elsewhere` are referred to, and not written again."""
 
     def __init__(self, elsewhere: Sequence[Region] = ()) -> None:
-        self._id = secrets.token_hex(16)
         self._elsewhere = [_Block(region.memory, region.archive, region.offset) for region in elsewhere]
         self._sections: dict[str, int] = {}
         self._bytes: dict[bytes, int] = {}
@@ -96,7 +95,8 @@ class ArchiveWriter:
             if all(blocks.around(array) for array in arrays):
                 yield value
 
-    def layout(self) -> Layout:
+    def layout(self, seed: str | None = None) -> Layout:
+        """With a `seed` that stands for the arrays' contents, equal archives get equal ids. Otherwise it is random."""
         largest, table = self._largest_blocks(), []
         for array, is_read_by_runs in self._arrays:
             block = largest.around(array)
@@ -105,7 +105,7 @@ class ArchiveWriter:
                 block = _Block(array := np.array(array, order="C", copy=None))
             block.is_read_by_runs |= is_read_by_runs
             table.append((block, array))
-        return Layout(self._id, self._sections, [*self._bytes], table)
+        return Layout(seed or secrets.token_hex(16), self._sections, [*self._bytes], table)
 
     def _largest_blocks(self) -> _Blocks:
         return _Blocks([*self._elsewhere, *(_Block(array) for array, _ in self._arrays if array.flags.c_contiguous)])
@@ -118,9 +118,8 @@ class Layout:
     """An archive with a place for everything, so that its `size` is known before it is written."""
 
     def __init__(
-        self, id: str, sections: dict[str, int], contents: Sequence[bytes], table: Sequence[tuple[_Block, Array]]
+        self, seed: str, sections: dict[str, int], contents: Sequence[bytes], table: Sequence[tuple[_Block, Array]]
     ) -> None:
-        self.id = id
         strings = [_Block(np.frombuffer(content, np.uint8)) for content in contents]
         own = dict.fromkeys(block for block, _ in table if block.owner is None)
         # What only the compiler reads comes last, so that no page which a run maps holds any of it.
@@ -133,7 +132,9 @@ class Layout:
             for block, x in table
         ]
         spans = [[block.offset, block.memory.nbytes] for block in strings]
-        self._index = json.dumps({"id": id, "sections": sections, "bytes": spans, "arrays": arrays}).encode()
+        index = {"sections": sections, "bytes": spans, "arrays": arrays}
+        self.id = hashlib.sha256(b"".join([json.dumps([seed, index]).encode(), *contents])).hexdigest()[:32]
+        self._index = json.dumps({"id": self.id, **index}).encode()
         self._data_start = aligned(HEADER_BYTES + len(self._index))
         self.size = self._data_start + end + ALIGNMENT  # A vector load may reach past the last array.
         first_array = self._blocks[0].offset if self._blocks else end
@@ -150,6 +151,8 @@ class Layout:
             checksum = zlib.crc32(body.data, checksum)
             head += body[: max(self._head_bytes - HEADER_BYTES - len(head), 0)].data
             file.write(chunk.data)
+            if hasattr(os, "posix_fadvise"):  # The disk starts on this chunk now, and not only at the flush.
+                os.posix_fadvise(file.fileno(), number * CHUNK_BYTES, CHUNK_BYTES, os.POSIX_FADV_DONTNEED)
         fields = FIELDS.pack(COMPILED_MAGIC, VERSION, checksum, len(self._index), self._head_bytes, self.size)
         file.seek(0)
         file.write(fields + hashlib.sha256(fields + head).digest())

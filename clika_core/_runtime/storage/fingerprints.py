@@ -9,16 +9,19 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from clika_core._cache import DiskCache
 from clika_core._plugins.registry import Registry
+from clika_core._runtime.threads import available_cpus
 
 #: Some file systems keep times to two seconds, so a file could change again within them and show the same times.
 SETTLING_SECONDS = 2.5
 #: A smaller file is hashed as quickly as its record is read.
 _WORTH_A_RECORD = 1 << 16
+_PIECE_BYTES, _MAX_HASHING_THREADS = 2 << 20, 8
 #: They shape plans too. Their entry file is rewritten whenever they are installed.
 _LIBRARIES = ("llvmlite", "onnx", "onnx_ir")
 #: Code that changed after this may not be the code that runs.
@@ -36,16 +39,34 @@ def identity(status: os.stat_result) -> str | None:
 
 
 def digest_of_file(path: Path) -> str:
-    """The SHA-256 digest of its contents, which are read only if its identity has not been seen."""
+    """A SHA-256 digest of its contents, which are read only if its identity has not been seen."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         key = identity(status) if status.st_size >= _WORTH_A_RECORD else None
         if key is not None and (known := records.get(key)) is not None:
             return known.decode()
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = _digest_of_contents(file, status.st_size)
         if key is not None and identity(os.fstat(file.fileno())) == key:
             records.put(key, digest.encode())
     return digest
+
+
+def _digest_of_contents(file: BinaryIO, size: int) -> str:
+    """The digest of its pieces' digests, so that all cores can share the work."""
+
+    def digest_of_piece(start: int) -> bytes:
+        return hashlib.sha256(os.pread(file.fileno(), _PIECE_BYTES, start)).digest()
+
+    if size <= _PIECE_BYTES:
+        return digest_of_piece(0).hex()
+    from concurrent.futures import ThreadPoolExecutor
+
+    try:
+        with ThreadPoolExecutor(min(available_cpus(), _MAX_HASHING_THREADS)) as pool:
+            pieces = b"".join(pool.map(digest_of_piece, range(0, size, _PIECE_BYTES)))
+    except RuntimeError:  # The system refuses a thread, or the interpreter is exiting.
+        pieces = b"".join(map(digest_of_piece, range(0, size, _PIECE_BYTES)))
+    return f"{size}:{hashlib.sha256(pieces).hexdigest()}"
 
 
 def installation(plugins: Registry) -> str | None:

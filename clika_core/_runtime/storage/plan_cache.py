@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,11 @@ if TYPE_CHECKING:
 #: Plans that are compiled during runs join their entry until it has so many. Each is read at every start.
 MAX_ADDITIONS = 48
 _ADDITION = "plans-"
+#: The addition that completes an entry, with the plans of the first load. It sorts before the others.
+_FIRST_PLANS = f"{_ADDITION}0"
+_FAILURES = (OSError, Damaged, MemoryError, ClikaError)
 Plans = Mapping[graph.Path, KeptPlans]
+Compiled = tuple[Plans, Sequence[PackedWeight]]
 
 
 class CacheEntry:
@@ -42,7 +47,7 @@ class CacheEntry:
             if {archive.id for archive in (base, *additions)}.issuperset(addition.section("needs")):
                 additions.append(addition)
         self.graph = StoredGraph(base, additions)
-        if self.graph.facts["key"] != folder.name:
+        if self.graph.facts["key"] != folder.name or not additions:
             raise Damaged("the entry of another model")
         self._stored: list[Region] = self.graph.regions()
         shelf.mark_used(folder)
@@ -53,7 +58,7 @@ class CacheEntry:
 
         if not any(kept.plans or kept.general for kept in map(storing.storable, plans.values())):
             return
-        with contextlib.suppress(OSError, Damaged, MemoryError):
+        with contextlib.suppress(*_FAILURES):
             if (self.folder / shelf.BASE).exists() and len(self._additions()) < MAX_ADDITIONS:
                 layout = storing.more_plans(self._stored, plans, packed)
                 path = self.folder / f"{_ADDITION}{time.time_ns():020}-{layout.id}"
@@ -96,28 +101,40 @@ class CacheLookup:
 
         return self._file._replace(locate=locate)
 
-    def store(
-        self, model: ir.Model, interface: Interface, plans: Plans, packed: Sequence[PackedWeight]
-    ) -> CacheEntry | None:
-        """Store the graph that was made of `watched_file`."""
+    def store(self, model: ir.Model, interface: Interface, compile_plans: Callable[[], Compiled]) -> CacheEntry | None:
+        """Store the model that was made of `watched_file`, and its plans. The model is written while they compile."""
         from clika_core._runtime.storage import storing
 
-        if (folder := self._folder({location: digest for location, (_, digest) in self._read.items()})) is None:
-            return None
-
-        _progress.reached("storing it for the next start")
+        folder = self._folder({location: digest for location, (_, digest) in self._read.items()})
+        assert folder is not None
+        source = self._file.label if HUB_SCHEME in self._file.label else str(self._file.path.absolute())
+        base = storing.whole_graph({"key": folder.name, "source": source}, model, interface, {}, [], folder.name)
+        abandoned = threading.Event()
 
         def is_current() -> bool:
             sources = [(self._file.path, self._digest), *self._read.values()]
-            return all(fingerprints.digest_of_file(path) == digest for path, digest in sources)
+            return not abandoned.is_set() and all(fingerprints.digest_of_file(path) == old for path, old in sources)
 
-        with contextlib.suppress(OSError, Damaged, MemoryError, ClikaError):
-            facts = {
-                "key": folder.name,
-                "source": self._file.label if HUB_SCHEME in self._file.label else str(self._file.path.absolute()),
-            }
-            layout = storing.whole_graph(facts, model, interface, plans, packed)
-            shelf.put(folder / shelf.BASE, layout.size, layout.write, is_current)
+        def write_base() -> None:
+            with contextlib.suppress(*_FAILURES):
+                if not (folder / shelf.BASE).exists():
+                    shelf.put(folder / shelf.BASE, base.size, base.write, is_current)
+
+        writer = threading.Thread(target=write_base, name="clika cache", daemon=True)
+        try:
+            with contextlib.suppress(RuntimeError):  # If the system refuses a thread, this start goes uncached.
+                writer.start()
+            plans, packed = compile_plans()
+            _progress.reached("storing it for the next start")
+            if writer.ident is not None:
+                writer.join()
+        except BaseException:
+            abandoned.set()
+            raise
+        with contextlib.suppress(*_FAILURES):
+            if (folder / shelf.BASE).exists():
+                first = storing.more_plans(base.regions(), plans, packed)
+                shelf.put(folder / _FIRST_PLANS, first.size, first.write, is_current)
             if self._read:
                 fingerprints.records.put(self._externals_key, json.dumps([*self._read]).encode())
         return _open(folder)
@@ -129,7 +146,7 @@ class CacheLookup:
 
 
 def _open(folder: Path | None) -> CacheEntry | None:
-    if folder is None or not (folder / shelf.BASE).exists():
+    if folder is None or not (folder / _FIRST_PLANS).exists():
         return None
     try:
         return CacheEntry(folder)

@@ -24,20 +24,21 @@ def whole_graph(
     interface: Interface,
     plans: Mapping[Path, KeptPlans],
     packed: Sequence[PackedWeight],
+    seed: str | None = None,
 ) -> Layout:
     """Plans that cannot be stored are left out, and are compiled again from the model."""
     writer, (graph, weights) = ArchiveWriter(), dump_model(model)
     writer.add("facts", dict(facts))
     writer.add("model", (hashlib.sha256(graph).hexdigest(), np.frombuffer(graph, np.uint8), weights))
     writer.add("interface", interface.as_data())
-    return _with_plans(writer, plans, packed)
+    return _with_plans(writer, plans, packed).layout(seed)
 
 
 def more_plans(stored: Sequence[Region], plans: Mapping[Path, KeptPlans], packed: Sequence[PackedWeight]) -> Layout:
     """An addition, which refers to the weights that are `stored` already."""
     writer = ArchiveWriter(stored)
     writer.add("needs", tuple({region.archive for region in stored}))
-    return _with_plans(writer, plans, packed)
+    return _with_plans(writer, plans, packed).layout()
 
 
 def storable(kept: KeptPlans) -> KeptPlans:
@@ -45,7 +46,9 @@ def storable(kept: KeptPlans) -> KeptPlans:
     return KeptPlans(tuple(filter(_can_be_stored, kept.plans)), general, kept.only_general)
 
 
-def _with_plans(writer: ArchiveWriter, plans: Mapping[Path, KeptPlans], packed: Sequence[PackedWeight]) -> Layout:
+def _with_plans(
+    writer: ArchiveWriter, plans: Mapping[Path, KeptPlans], packed: Sequence[PackedWeight]
+) -> ArchiveWriter:
     for weight in packed:
         if weight.recipe == AS_IT_IS and isinstance(weight.result, np.ndarray):
             writer.note_copy(weight.result, weight.source)
@@ -53,7 +56,7 @@ def _with_plans(writer: ArchiveWriter, plans: Mapping[Path, KeptPlans], packed: 
     # A recipe that names an object by its address would mean something else in another process.
     lasting = (weight for weight in packed if weight.recipe != AS_IT_IS and " at 0x" not in weight.recipe)
     writer.add("packed", tuple(writer.already_held(lasting)))
-    return writer.layout()
+    return writer
 
 
 def _can_be_stored(plan: Plan) -> bool:
