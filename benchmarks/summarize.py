@@ -23,6 +23,7 @@ def figures(runs, row, engine, peers):
         "speedup": median(min(speedup(result, engine, peer) for peer in working) for result in results),
         "error": max(result[engine]["error"] for result in results),
         "extra": [middle(engine, key) - middle(REFERENCE, key) for key in ("cold_s", "warm_s", "peak_mb")],
+        "warm_share": middle(engine, "warm_s") / middle(REFERENCE, "warm_s"),
     }
 
 
@@ -55,9 +56,11 @@ def main():
     for row, found in table.items():
         cold, warm, memory = found["extra"]
         cells = [row, *found["times"], f"{found['speedup']:.2f}", f"{found['error']:.0e}"]
-        print(f"| {' | '.join(cells)} | {cold:+.1f} | {warm:+.1f} | {memory:+.0f} |")
+        print(f"| {' | '.join(cells)} | {cold:+.1f} | {warm:+.2f} | {memory:+.0f} |")
     speedups = {row: found["speedup"] for row, found in table.items()}
     print(f"\ngeometric mean {geometric_mean(speedups.values()):.2f}")
+    warm_share = geometric_mean(found["warm_share"] for found in table.values())
+    print(f"a warm start takes {warm_share:.2f} of {REFERENCE}'s, on geometric mean")
     if args.chart:
         chart(speedups, args.chart)
 

@@ -68,7 +68,7 @@ class LoadedPlan:
             return self._run_steps(inputs, sizes, times, buffers)
         try:
             if buffers is None or call.run_into is None:
-                return call.program(inputs, sizes, times)
+                return call.program.__call__(inputs, sizes, times)  # By name, Python calls it sooner.
             return call.run_into(inputs, sizes, times, buffers)
         except (ClikaError, MemoryError):
             raise

@@ -213,6 +213,8 @@ class ModelGraph:
         With a `state`, its inputs are left out of the call and its outputs out of the result. It moves on only if the
         run succeeds.
         """
+        if options is None and state is None:
+            return self._serve(inputs, bound_outputs, None, None)
         serve = self._serve if options is None else self._serve_in_time
         if state is None:
             return serve(inputs, bound_outputs, options, None)

@@ -116,7 +116,7 @@ class Session:
         route = route or self.route_for(inputs)
         if route is None:
             return self._search(inputs, times, {}, None)
-        recorded = len(times or ())
+        recorded = len(times) if times else 0
         try:
             return route.plan.run(inputs, route.sizes, times, buffers)
         except WrongPlan as wrong:
