@@ -9,7 +9,6 @@ from clika_core._plugins.hooks import hookimpl
 from clika_core._plugins.placement import Device, Placement, Stream
 from clika_core._plugins.registry import devices
 from clika_core._runtime.model_graph import ModelGraph
-from clika_core._runtime.state.state import State
 from clika_core._types import CompileOptions, ExecutionOptions, Layout, TensorSpec
 
 if TYPE_CHECKING:
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from clika_core._optimizer.options import OptimizeOptions
     from clika_core._optimizer.report import OptimizeReport
     from clika_core._runtime.executor import Executor
+    from clika_core._runtime.state.state import State
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,6 +50,7 @@ _LAZY_MODULES = {
     "OnnxModel": "_onnx_model",
     "OptimizeOptions": "_frontend.optimizer.options",
     "OptimizeReport": "_frontend.optimizer.report",
+    "State": "_runtime.state.state",
 }
 
 

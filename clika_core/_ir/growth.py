@@ -5,8 +5,6 @@ pools have one length, which a run gets as the size of an input and hands on as 
 only past that length, so a failed run changes nothing.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -2,10 +2,8 @@
 
 The compiler returns a plan, the runtime executes it, and a compiled file stores it, so it is plain data. A run keeps
 its tensors in numbered slots, which steps read and write. The records are named tuples because a warm start imports
-them, and those are the quickest classes to define.
+them, and those are the quickest classes to define, the more so when their annotations are not strings.
 """
-
-from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence

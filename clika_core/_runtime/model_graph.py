@@ -1,7 +1,7 @@
 """ModelGraph: a compiled model, from optimizing and placing to serving.
 
-Pickles name this module and class, so both keep their names. What needs ONNX is imported inside the methods that
-use it, since a warm start does not.
+Pickles name this module and class, so both keep their names. What a warm start does not need is imported inside the
+methods that use it.
 """
 
 from __future__ import annotations
@@ -17,14 +17,12 @@ from clika_core import _forking
 from clika_core._errors import ClikaError, Status, invalid
 from clika_core._plugins.placement import Device, Stream
 from clika_core._plugins.registry import installed
-from clika_core._runtime.awaiting import AwaitedRun
 from clika_core._runtime.contents import Contents
 from clika_core._runtime.engine import Engine
 from clika_core._runtime.feeds import Interface
 from clika_core._runtime.lifecycle import as_refusal, build_engine, engine_from_model, engine_from_stored, retire
 from clika_core._runtime.plan_sources import Keeper
 from clika_core._runtime.run_queue import RunQueue
-from clika_core._runtime.state.state import State, close_all, new_state, run_with_states, tentative
 from clika_core._runtime.storage.plan_cache import CacheEntry, CacheLookup, Compiled
 from clika_core._runtime.storage.stored_graph import StoredGraph
 from clika_core._stopping import Stop, Stopped, raise_if_stopped
@@ -37,6 +35,7 @@ if TYPE_CHECKING:
     from clika_core._optimizer.report import OptimizeReport
     from clika_core._runtime.executor import Executor
     from clika_core._runtime.reports import PlacementReport
+    from clika_core._runtime.state.state import State
 
 
 class ModelGraph:
@@ -233,6 +232,9 @@ class ModelGraph:
         About one run for each core goes on at once. The others wait their turn, which counts against their timeout.
         Cancelling the task stops the run. When the task raises, the run has ended, and the state is as it was.
         """
+        from clika_core._runtime.awaiting import AwaitedRun
+        from clika_core._runtime.state.state import tentative
+
         run = functools.partial(self.run, inputs, bound_outputs, options=options)
         if state is None:
             return await AwaitedRun(run, self._finalized, self._queue).results()
@@ -255,6 +257,8 @@ class ModelGraph:
         growing axis starts empty and the rest is zeros, with the batch size of the first run. A state follows its
         graph through `to` and `take`, and is closed with it.
         """
+        from clika_core._runtime.state.state import new_state
+
         return new_state(self._finalized(), mapping, initial, self._states)
 
     def _serve_in_time(
@@ -279,6 +283,8 @@ class ModelGraph:
                 if engine is self._engine:  # Else `to` or `close` came between, and may not have seen this call.
                     if states is None:
                         return engine.run(inputs, bound_outputs, options)
+                    from clika_core._runtime.state.state import run_with_states
+
                     return run_with_states(engine, inputs, states, bound_outputs, options, self._states)
             except ClikaError:
                 raise
@@ -324,7 +330,8 @@ class ModelGraph:
             contents, engine = self._contents, self._engine
             self._contents = self._engine = None
             retire(engine, None)
-            close_all(self._states)
+            for state in list(self._states):
+                state._values = None
         self._queue.close()
         if contents is not None:
             contents.release()

@@ -172,11 +172,6 @@ def tentative(state: Any) -> Iterator[State]:
             draft._values = None
 
 
-def close_all(states: weakref.WeakSet[State]) -> None:
-    for state in list(states):
-        state._values = None
-
-
 def _require_state(state: Any) -> None:
     if not isinstance(state, State):
         raise invalid(f"a state must come from new_state, found {type(state).__name__}")

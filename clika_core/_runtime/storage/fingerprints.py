@@ -24,6 +24,8 @@ _WORTH_A_RECORD = 1 << 16
 _PIECE_BYTES, _MAX_HASHING_THREADS = 2 << 20, 8
 #: They shape plans too. Their entry file is rewritten whenever they are installed.
 _LIBRARIES = ("llvmlite", "onnx", "onnx_ir")
+#: These parts of the core only use plans, so a start need not look at their files.
+_FRONT_ENDS = {str(Path(__file__).parents[2] / name) for name in ("_cli", "conformance", "ort", "text")}
 #: Code that changed after this may not be the code that runs.
 _IMPORTED_AT = time.time()
 
@@ -108,5 +110,5 @@ def _files_of(modules: Iterable[str]) -> Iterator[str]:
 
 def _files_in(folder: str) -> Iterator[str]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if not entry.name.startswith((".", "__pycache__")):
+        if not entry.name.startswith((".", "__pycache__")) and entry.path not in _FRONT_ENDS:
             yield from _files_in(entry.path) if entry.is_dir() else [entry.path]
