@@ -7,7 +7,18 @@ from clika_core._printable import printable, printable_lines
 
 
 class Status(enum.Enum):
-    """Why a call was refused."""
+    """The kind of a `ClikaError`.
+
+    - INVALID_ARGUMENT: a bad model, file, input or option.
+    - NOT_FOUND: no such file, backend, device or transform.
+    - FAILED_PRECONDITION: the wrong state, such as running before `finalize` or after `close`.
+    - UNIMPLEMENTED: valid, but not supported by clika or by the device.
+    - UNAVAILABLE: the device cannot be used. The message has the cause and the fix.
+    - RESOURCE_EXHAUSTED: out of memory, or past a limit.
+    - INTERNAL: a fault of clika or of a plugin.
+    - DEADLINE_EXCEEDED: the run was stopped at its timeout.
+    - CANCELLED: the run was stopped in another way.
+    """
 
     INVALID_ARGUMENT = enum.auto()
     NOT_FOUND = enum.auto()
@@ -43,10 +54,10 @@ class PlanningWarning(RuntimeWarning):
 
 
 def invalid(message: str) -> ClikaError:
-    """The error for a bad model or a bad input."""
+    """An INVALID_ARGUMENT error for a bad model or a bad input. The caller raises it."""
     return ClikaError(Status.INVALID_ARGUMENT, message)
 
 
 def unsupported(message: str) -> ClikaError:
-    """The error for something that ONNX allows and clika lacks."""
+    """An UNIMPLEMENTED error for something that ONNX allows and clika or a backend lacks. The caller raises it."""
     return ClikaError(Status.UNIMPLEMENTED, message)

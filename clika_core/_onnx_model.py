@@ -47,7 +47,11 @@ class _Field(Generic[_T]):
 
 
 class OnnxModel:
-    """A model's metadata and graph, to read, edit, save and compile. `OnnxModel()` has no graph yet."""
+    """A model's metadata and graph, to read, edit, save and compile. `OnnxModel()` has no graph yet.
+
+    The fields `ir_version`, `model_version`, `producer_name`, `producer_version`, `domain` and `doc_string` can be set,
+    and survive a save. A field that is not set reads as 0 or "". A value of another type is INVALID_ARGUMENT.
+    """
 
     ir_version = _Field(int)
     producer_name = _Field(str)
@@ -63,12 +67,20 @@ class OnnxModel:
     @classmethod
     @_forking.postponed()
     def open(cls, source: Source) -> OnnxModel:
-        """Read a path, an `hf://ORG/REPO/PATH.onnx` address, bytes, or an onnx.ModelProto, which is never modified."""
+        """Read a path, an `hf://ORG/REPO/PATH.onnx` address, bytes, or an onnx.ModelProto, which is never modified.
+
+        A missing file is NOT_FOUND. Anything that is no ONNX model, a compiled file included, is INVALID_ARGUMENT.
+        Large weights stay in the file. If the file is written to, compiling, finalizing and saving are
+        FAILED_PRECONDITION; deleting it or renaming another over it is safe.
+        """
         return cls._holding(read_model(source))
 
     @classmethod
     def from_graph(cls, graph: Graph | ir.Graph | ModelGraph, **fields: Any) -> OnnxModel:
-        """A model that holds the graph itself, or a copy of a ModelGraph's as it is now. Keywords set its fields."""
+        """A model that holds the graph itself, so later edits change the model. Of a ModelGraph it holds a copy.
+
+        Keywords set the model's fields, `opset_imports` and `metadata`. Any other keyword is INVALID_ARGUMENT.
+        """
         if isinstance(graph, ModelGraph):
             model = cls._holding(copy_model(graph.model))
         else:
@@ -121,6 +133,7 @@ class OnnxModel:
 
     @property
     def has_graph(self) -> bool:
+        """Whether there is a `graph`. A new `OnnxModel()` has none until one is assigned."""
         return ABSENT not in self._model.graph.meta
 
     @property
@@ -147,11 +160,16 @@ class OnnxModel:
         return [spec_of(value) for value in self._model.graph.inputs if not value.is_initializer()]
 
     def outputs(self) -> list[TensorSpec]:
+        """What the model declares for each output, in order."""
         return [spec_of(value) for value in self._model.graph.outputs]
 
     @_forking.postponed()
     def compile(self, options: CompileOptions | None = None) -> ModelGraph:
-        """Check the model and give a ModelGraph of it. Neither sees later changes to the other."""
+        """Check the model and give a ModelGraph of it. Neither sees later changes to the other.
+
+        The graph is not yet optimized, and runs only after `finalize`. An invalid model is INVALID_ARGUMENT, and one
+        past a limit is RESOURCE_EXHAUSTED.
+        """
         options = CompileOptions() if options is None else options
         if not isinstance(options, CompileOptions):
             raise invalid(f"compile takes a CompileOptions, not {type(options).__name__}")
@@ -160,7 +178,11 @@ class OnnxModel:
         return ModelGraph(model, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, atomically. The weights of one that is too large for a single file go to `PATH.data`."""
+        """Write the model atomically, in the format that the extension names. The model's own file may be the target.
+
+        Weights past 1.875 GiB in all go to `PATH.data`, or to a numbered name if the model that is replaced uses that
+        one. The data file must stay beside the model.
+        """
         save_model(prepare_for_saving(self._model), path)
 
 

@@ -24,8 +24,10 @@ def _sizes(dims: Iterable[int] | None) -> tuple[int, ...] | None:
 class TensorSpec:
     """The name, type and shape of an input or output.
 
-    `dims` is None when even the rank is unknown. For a sequence, an optional or a map, `kind` says so, and
-    `dtype` and `dims` describe the elements.
+    A size that the model leaves open is `DYNAMIC_DIM` in `dims`, and `dim_names` has each size's name or None. `dims`
+    is None when even the rank is unknown, and `dtype` when the type is. Strings have the dtype `object`.
+
+    `kind` is "tensor", "sequence", "optional" or "map". For the last three, `dtype` and `dims` describe the elements.
     """
 
     DYNAMIC_DIM: ClassVar[int] = -1
@@ -51,7 +53,7 @@ class TensorSpec:
 
 
 class Layout(enum.Enum):
-    """The order of an image tensor's axes."""
+    """The order of an image tensor's axes: channels before height and width, channels last, or not known."""
 
     NCHW = enum.auto()
     NHWC = enum.auto()
@@ -79,7 +81,23 @@ def _names(value: str | Sequence[str] | None) -> tuple[str, ...] | None:
 
 @attrs.frozen(kw_only=True)
 class CompileOptions:
-    """How a model becomes a ModelGraph."""
+    """How a model becomes a ModelGraph. `clika.load` takes these fields as keywords. A bad value is INVALID_ARGUMENT.
+
+    - `sample_inputs`: example inputs, as a list or a dict. The first plan is made for their shapes, and
+      `OptimizeOptions(specialize=True)` fixes the model to those shapes.
+    - `threads`: CPU threads for one run; by default what affinity and the cgroup quota allow. Results do not depend on
+      it.
+    - `precision`: "exact" computes in the model's own types, and half precision in float32. "bf16", "fp16" and "tf32"
+      allow faster, less exact matrix units where the device has them.
+    - `cpu_fallback`: whether nodes that the device lacks run on the CPU, with one warning. If not, the model is
+      refused.
+    - `jit`: whether the CPU generates machine code. If not, only its numpy kernels run.
+    - `outputs`: names of any values of the main graph, to return in place of the model's outputs.
+    - `memory_limit`: the bytes that one run may use, apart from weights and inputs. A run past the limit is
+      RESOURCE_EXHAUSTED.
+    - `last_position`: names of outputs of the shape [..., positions, width]. Only their last position is computed, so
+      they have the shape [..., 1, width].
+    """
 
     sample_inputs: Mapping[str, Any] | Sequence[Any] | None = attrs.field(default=None, eq=False)
     threads: int | None = attrs.field(default=None, validator=_positive)
@@ -93,10 +111,14 @@ class CompileOptions:
 
 @attrs.frozen(kw_only=True)
 class ExecutionOptions:
-    """What to record during a run, and how long it may take.
+    """What to record during a run, and how long it may take. Everything is off by default.
 
-    The executor keeps each record; a path also writes it there as JSON. Past `timeout` seconds from the call, the run
-    stops with DEADLINE_EXCEEDED.
+    - `profile`: record each step's kernel, nodes and time in `executor.profile`.
+    - `trace`: record the steps as trace events for Chrome and Perfetto, in `executor.trace`.
+    - `dump_minmax`: record each float value's range in `executor.minmax`. That run is not fused, and so is slower.
+    - `timeout`: seconds from the call, past which the run stops with DEADLINE_EXCEEDED. The graph serves on.
+
+    Each thread sees the records of its own runs. Given a path, `trace` and `dump_minmax` also write there, as JSON.
     """
 
     profile: bool = False

@@ -34,6 +34,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether the named device can be used here."""
         try:
             installed().resolve(device.lower())
         except ClikaError:
@@ -42,6 +43,7 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Load the model, and tell whether it is supported. Any refusal but UNIMPLEMENTED is raised."""
         try:
             cls.prepare(model, device, **kwargs).graph.close()
         except ClikaError as error:
@@ -53,6 +55,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         # ONNX's test runner passes its own tolerances along.
+        """`clika.load` the model on the device. `rtol` and `atol` are ignored, and other keywords go to `load`."""
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
         return BackendRep(load(model, device.lower(), **options))
 

@@ -1,5 +1,6 @@
 """Whatever is listed here is promised to later releases: add to it with care, and never take away."""
 
+import functools
 import importlib
 import inspect
 import re
@@ -92,3 +93,32 @@ def test_a_class_has_exactly_its_promised_members_and_the_docs_name_each(name):
 @pytest.mark.parametrize("function", PARAMETERS, ids=lambda function: function.__qualname__)
 def test_parameters_keep_their_names_and_order(function):
     assert list(inspect.signature(function).parameters) == PARAMETERS[function].split()
+
+
+def methods_and_properties(cls):
+    """The public ones, with those that it inherits from clika's own classes."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("clika")]
+    members = {name: member for base in reversed(ours) for name, member in vars(base).items()}
+    wrappers = property | functools.cached_property | classmethod | staticmethod
+    return [
+        name
+        for name, member in members.items()
+        if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, wrappers))
+    ]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_public_classes_functions_and_members_have_docstrings(name):
+    module = importlib.import_module(name)
+    public = {exported: getattr(module, exported) for exported in module.__all__}
+    classes = {exported: value for exported, value in public.items() if inspect.isclass(value)}
+    functions = {exported: value for exported, value in public.items() if inspect.isroutine(value)}
+    members = {
+        f"{exported}.{member}": getattr(cls, member)
+        for exported, cls in classes.items()
+        for member in methods_and_properties(cls)
+    }
+    missing = [exported for exported, cls in classes.items() if not cls.__doc__]
+    # A method that overrides another may leave its contract to that one.
+    missing += [exported for exported, value in (functions | members).items() if not inspect.getdoc(value)]
+    assert missing == []

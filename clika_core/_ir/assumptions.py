@@ -52,6 +52,7 @@ class Assumptions:
         self._resolved: dict[Dim, Dim] = {}
 
     def snapshot(self) -> Snapshot:
+        """What is assumed so far, for `restore`."""
         return Snapshot(dict(self.guards), dict(self.replacements), dict(self.stages))
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -62,6 +63,10 @@ class Assumptions:
             self._guard(*self.refutation)
 
     def symbol(self, key: Hashable, stage: int, hint: int | None, *, signed: bool = False) -> Sym:
+        """The symbol for `key`, which gets its value at `stage` of a run. Shape rules seldom need one.
+
+        `hint` is its value in the run at hand, if that is known. Only a `signed` symbol may be negative.
+        """
         name = self._names.setdefault(key, f"{'e' if signed else 's'}{len(self._names)}")
         self.stages[name] = stage
         if hint is not None:
@@ -73,6 +78,7 @@ class Assumptions:
         return self.symbol(object(), 0, None)
 
     def stage(self, dim: Dim) -> int:
+        """The point in a run from which all the symbols of `dim` have values; 0 is the start."""
         return max((self.stages[name] for name in dims.symbols_of(dim)), default=0)
 
     def resolve(self, dim: Dim) -> Dim:
@@ -93,6 +99,7 @@ class Assumptions:
         return known
 
     def hint(self, dim: Dim) -> int | None:
+        """The value of `dim` in the run at hand, or None. It leaves no guard, so other runs may differ."""
         value = dims.substitute(dim, self._hints) if self._hints else dim
         return None if isinstance(value, Sym) else value
 

@@ -14,7 +14,11 @@ from clika_core._types import Array
 
 @attrs.define(eq=False, repr=False)
 class Value:
-    """What is known about a value before a run; None stands for unknown, or for not being a tensor."""
+    """What is known about a value before a run. None stands for unknown, or for not being a tensor.
+
+    `shape` is a tuple of ints and symbolic sizes. `constant` is the array of a weight, and must not be written.
+    `content` has the elements of a small tensor that is computed from shapes, as sizes. Values compare by identity.
+    """
 
     name: str
     dtype: np.dtype | None = None
@@ -25,7 +29,7 @@ class Value:
 
     @classmethod
     def of(cls, array: Any, name: str = "") -> Value:
-        """A constant."""
+        """A constant that holds `array`, with its type and shape."""
         array = np.asarray(array)
         return cls(name, array.dtype, array.shape, array)
 
@@ -35,9 +39,11 @@ class Value:
 
 @attrs.define(eq=False, repr=False)
 class Node:
-    """One operator in its newest form. An omitted input or output is None.
+    """One operator in its newest form, as kernels and compilers see it. Nodes compare by identity.
 
-    Attributes are ints, floats, strings, arrays, tuples of those, or subgraphs.
+    `inputs` and `outputs` are `Value`s, with None for an omitted one. `attributes` has ints, floats, strings, arrays,
+    tuples of those, or subgraphs, by name. `domain` is "" for ONNX's own. `name` and `index` are those of the model's
+    node that this one comes from, so several nodes may share them.
     """
 
     op_type: str
@@ -58,7 +64,7 @@ class Node:
     custom: Any = None
 
     def input(self, index: int) -> Value | None:
-        """An optional input."""
+        """The input at `index`, or None if it is omitted or past the last one."""
         return self.inputs[index] if index < len(self.inputs) else None
 
     @property

@@ -17,4 +17,5 @@ class Window:
 
     @property
     def span(self) -> int:
+        """How many input positions lie from the first tap to the last, both included."""
         return (self.size - 1) * self.dilation + 1

@@ -23,7 +23,12 @@ def _transform_names(value: str | Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class OptimizeOptions:
-    """How far to optimize."""
+    """How far `ModelGraph.optimize` goes. A bad value is INVALID_ARGUMENT.
+
+    The optimizer passes over the transforms until nothing changes, but at most `max_iterations` times. It leaves out
+    those that `skip` names, and an unknown name is NOT_FOUND. `specialize` first fixes the inputs' shapes to those of
+    `CompileOptions.sample_inputs`. `stop_after` keeps only that many changes.
+    """
 
     max_iterations: int = 20
     #: The names of transforms to leave out.

@@ -42,15 +42,17 @@ class Kernel:
 
     @property
     def operator(self) -> str:
+        """The operator's name, with its domain unless that is ONNX's own."""
         return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
 
     @functools.cached_property
     def keywords(self) -> Mapping[str, inspect.Parameter]:
+        """The parameters of `function` that take attributes, by name: the keyword-only ones, and any `**`."""
         parameters = inspect.signature(self.function).parameters.values()
         return {p.name: p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)}
 
     def refusal(self, node: Node) -> str | None:
-        """Why this kernel cannot compute `node`."""
+        """Why this kernel cannot compute `node`, such as an attribute that it does not take; None if it can."""
         unknown = node.attributes.keys() - self.keywords.keys()
         if unknown and not any(p.kind is p.VAR_KEYWORD for p in self.keywords.values()):
             return f"unknown attribute {', '.join(sorted(unknown))}"

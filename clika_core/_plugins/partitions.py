@@ -18,20 +18,26 @@ if TYPE_CHECKING:
 
 
 class Weights(Protocol):
-    """A graph's packed weights, which its plans share."""
+    """A graph's weights on its device, which all its plans share. A compiler gets them as `Partition.weights`.
+
+    Results are shared, so never write to them. A program should keep these results, and not a value's `constant`, which
+    may be a view of the model's file.
+    """
 
     def pack(self, packer: str, array: Array, *parameters: Any) -> Any:
-        """`array` through the named packer, which runs once for each array and set of parameters."""
+        """`array` through the named `WeightPacker`, which runs once for each array and set of hashable parameters."""
 
     def resident(self, array: Array) -> Any:
-        """`array` as it is, contiguous and in the device's memory."""
+        """`array` with its elements unchanged, contiguous and in the device's memory. It is copied at most once."""
 
 
 @attrs.frozen
 class Partition:
-    """Nodes in execution order, all of whose values have a known type and symbolic shape.
+    """What a `PartitionCompiler` compiles: `nodes` in execution order, whose values have known types and shapes.
 
-    `inputs` leaves out constants and the values whose `content` is known.
+    The program takes `inputs` and returns `outputs`, in these orders, as tensors of `device`. `inputs` leaves out
+    constants, which the compiler gets through `weights`, and the values whose `content` is known. Shapes may hold
+    symbols, whose values each call of the program gets. `options` are the graph's.
     """
 
     nodes: Sequence[Node]

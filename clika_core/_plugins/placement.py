@@ -13,7 +13,14 @@ from clika_core._types import Array
 
 
 class Device(abc.ABC):
-    """One device, with its memory. A backend subclasses it; its tensors need only `shape` and `dtype`."""
+    """One device, with its memory. `clika.devices()` lists the usable ones.
+
+    `backend` is its backend's name, `index` its number there, and `description` is for people. `str(device)` gives a
+    name such as "cpu" or "cuda:1", which compares equal to the device and can stand for it.
+
+    A backend subclasses it, with at least `upload`, `download`, `adopt` and `copy`. Its tensors need only `shape` and
+    `dtype`. Many threads may call it at once. It raises MemoryError when its memory runs out.
+    """
 
     #: Whether its tensors are numpy arrays, so that nothing has to be copied to it.
     is_host = False
@@ -25,7 +32,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def upload(self, array: Array) -> Any:
-        """Copy a host array, of any strides, to the device."""
+        """Copy a host array of any strides, rank or size to the device. The caller may then change the array."""
 
     @abc.abstractmethod
     def download(self, tensor: Any) -> Array:
@@ -95,12 +102,17 @@ class Device(abc.ABC):
 
 @attrs.frozen(eq=False)
 class Stream:
-    """An ordered queue of work on one device. `native` is the object that the device's library uses."""
+    """An ordered queue of work on one `device`. `native` is the object that the device's library uses.
+
+    Get one from `Device.stream`. After `graph.to(stream)`, the graph queues its runs there, and outputs that stay on
+    the device are complete once `synchronize` returns.
+    """
 
     device: Device
     native: Any = None
 
     def synchronize(self) -> None:
+        """Wait until the work that is queued on this stream is done."""
         self.device.synchronize(self)
 
 

@@ -265,12 +265,15 @@ def installed() -> Registry:
 
 
 def devices() -> list[Device]:
-    """The devices that can be used."""
+    """The usable devices of all backends. A backend that cannot be used is left out; `clika devices` says why."""
     return installed().survey()[0]
 
 
 def register_plugin(plugin: object, name: str | None = None) -> None:
-    """Add a module or object with hook implementations, as an entry point would, for graphs compiled from now on."""
+    """Add a module or object with hook implementations, as an entry point would, for graphs compiled from now on.
+
+    Such code has no stable key, so `load` then stores no models in the disk cache.
+    """
     installed().register(plugin, name)
 
 

@@ -30,11 +30,11 @@ class Executor:
         return len(self.graph.output_names)
 
     def input_info(self, index: int) -> TensorSpec:
-        """What the model declares for an input. An index out of range is INVALID_ARGUMENT, here and below."""
+        """What the model declares for an input. An index out of range is INVALID_ARGUMENT."""
         return _at(self.graph.inputs(), index, "input")
 
     def output_info(self, index: int) -> TensorSpec:
-        """What the model declares for an output."""
+        """What the model declares for an output. An index out of range is INVALID_ARGUMENT."""
         return _at(self.graph.outputs(), index, "output")
 
     def input_layout(self, index: int) -> Layout:
@@ -47,7 +47,7 @@ class Executor:
         return layouts.of_output(_at(self.graph.model.graph.outputs, index, "output"))
 
     def execute(self, inputs: Any, outputs: Any, options: ExecutionOptions | None = None) -> list[Any]:
-        """Run into preallocated outputs."""
+        """Run into preallocated outputs, and return them. The rules are those of `ModelGraph.run`."""
         return self.graph.run(inputs, outputs, options=options)
 
     def set_indexed_ranks(self, ranks: Mapping[int, int]) -> None:

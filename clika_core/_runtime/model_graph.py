@@ -99,7 +99,7 @@ class ModelGraph:
 
     @property
     def output_names(self) -> list[str]:
-        """In the order of `run`'s results."""
+        """The outputs' names, in the order of `run`'s results."""
         return list(self._interface().output_names)
 
     def inputs(self) -> list[TensorSpec]:
@@ -245,7 +245,11 @@ class ModelGraph:
     def run_many(
         self, inputs: Sequence[Any], states: Sequence[State], *, options: ExecutionOptions | None = None
     ) -> list[list[Any]]:
-        """One run for each state, with the results of separate runs, bit for bit. All states move on, or none."""
+        """One run for each state, with the results of separate runs, bit for bit. All states move on, or none.
+
+        `inputs` has each run's list or dict, and the result has each run's outputs. Where caches grow in place and
+        there are no `options`, up to 16 runs of one token read the weights once between them.
+        """
         if not isinstance(inputs, list | tuple) or not isinstance(states, list | tuple) or len(inputs) != len(states):
             raise invalid("run_many takes a list with each run's inputs, and an equally long list of states")
         return self._serve_in_time(inputs, None, options, states)

@@ -26,6 +26,7 @@ class Fact:
 
     @property
     def rank(self) -> int:
+        """How many axes the input has."""
         return len(self.shape)
 
 

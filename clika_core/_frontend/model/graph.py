@@ -87,6 +87,7 @@ class Graph:
 
     @property
     def name(self) -> str | None:
+        """The graph's name, or None if it is not set."""
         return self._graph.name or None
 
     @name.setter
@@ -95,6 +96,7 @@ class Graph:
 
     @property
     def doc_string(self) -> str | None:
+        """The graph's description, or None if it is not set."""
         return self._graph.doc_string or None
 
     @doc_string.setter
@@ -112,6 +114,7 @@ class Graph:
 
     @property
     def nodes(self) -> list[ir.Node]:
+        """A new list of the nodes, in their present order. Changing the list does not change the graph."""
         return list(self._graph)
 
     @property
@@ -121,10 +124,12 @@ class Graph:
 
     @property
     def outputs(self) -> list[ir.Value]:
+        """A new list of the outputs, in order. Changing the list does not change the graph."""
         return list(self._graph.outputs)
 
     @property
     def return_node(self) -> ReturnNode:
+        """A read-only node whose `inputs` are the graph's outputs. It is not among `nodes`."""
         return self._return_node
 
     def value(self, name: str) -> ir.Value:
@@ -147,6 +152,7 @@ class Graph:
         self._stage = stage
 
     def advance_stage(self) -> int:
+        """Add one to `stage`, and return the new stage."""
         self._stage += 1
         return self._stage
 
@@ -227,6 +233,7 @@ class Graph:
 
     @property
     def initializer_names(self) -> list[str]:
+        """The names of all the initializers, those that are also inputs too."""
         return list(self._graph.initializers)
 
     def is_constant_initializer(self, value: ValueLike) -> bool:

@@ -23,6 +23,7 @@ class Store:
     value: Expr
 
     def restride(self, change: Callable[[Strides], Strides | None]) -> Store:
+        """This store with `change` applied to all its strides. Raises NotAView if `change` gives None."""
         if (strides := change(self.target.strides)) is None:
             raise NotAView
         return Store(self.target.through(strides), restride(self.value, change))

@@ -82,10 +82,12 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of its elements."""
         return self.expr.dtype
 
     @property
     def rank(self) -> int:
+        """How many axes it has."""
         return len(self.shape)
 
     @property

@@ -66,10 +66,12 @@ class Strides:
 
     @classmethod
     def of(cls, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim = 0) -> Strides:
+        """Strides with one factor for each axis."""
         return cls(tuple(map(_axis, shape, strides)), offset)
 
     @property
     def shape(self) -> Shape:
+        """Each axis's size, which is the product of its factors' extents."""
         return tuple(dims.product(factor.extent for factor in axis) for axis in self.axes)
 
     def stride(self, axis: int) -> Dim | None:
@@ -83,12 +85,15 @@ class Strides:
         return [axis[0].stride if axis else 0 for axis in self.axes]
 
     def varies(self, axis: int) -> bool:
+        """Whether a step along `axis` may change the position. It does not on a broadcast axis."""
         return any(factor.stride != 0 for factor in self.axes[axis])
 
     def transpose(self, order: Sequence[int]) -> Strides:
+        """The axes in another order, as `np.transpose` gives them."""
         return Strides(tuple(self.axes[axis] for axis in order), self.offset)
 
     def broadcast(self, shape: Sequence[Dim]) -> Strides:
+        """Stretched to `shape` as numpy broadcasts: new leading axes and those of size 1 get the stride 0."""
         padded = ((),) * (len(shape) - len(self.axes)) + self.axes
         axes = (
             axis if len(axis) > 1 and extent != 1 else _axis(extent, axis[0].stride if axis else 0)
@@ -97,12 +102,14 @@ class Strides:
         return Strides(tuple(axes), self.offset)
 
     def cut(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Strides | None:
+        """`count` elements of `axis`, from `start` and `step` apart; None if the axis has several factors."""
         if (stride := self.stride(axis)) is None:
             return None
         axes = (*self.axes[:axis], _axis(count, stride * step), *self.axes[axis + 1 :])
         return Strides(axes, self.offset + start * stride)
 
     def reshape(self, shape: Sequence[Dim]) -> Strides | None:
+        """The same elements in row-major order under `shape`; None if that needs a copy."""
         axes = _reshaped(self.axes, tuple(shape))
         return None if axes is None else Strides(axes, self.offset)
 
@@ -111,6 +118,7 @@ class Strides:
         return Strides((coalesce(f for axis in self.axes[:count] for f in axis), *self.axes[count:]), self.offset)
 
     def split(self, axis: int, extents: Sequence[Dim]) -> Strides | None:
+        """`axis` as several axes of these `extents`, the outermost first; None if that needs a copy."""
         parts = regroup(self.axes[axis], extents)
         return None if parts is None else Strides((*self.axes[:axis], *parts, *self.axes[axis + 1 :]), self.offset)
 
@@ -180,10 +188,12 @@ class View:
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the buffer's elements."""
         return self.buffer.dtype
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.strides.shape
 
     def through(self, strides: Strides | None) -> View:
