@@ -95,9 +95,13 @@ def test_parameters_keep_their_names_and_order(function):
     assert list(inspect.signature(function).parameters) == PARAMETERS[function].split()
 
 
+def is_ours(value):
+    return value.__module__.startswith("clika")
+
+
 def methods_and_properties(cls):
     """The public ones, with those that it inherits from clika's own classes."""
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("clika")]
+    ours = [base for base in cls.__mro__ if is_ours(base)]
     members = {name: member for base in reversed(ours) for name, member in vars(base).items()}
     wrappers = property | functools.cached_property | classmethod | staticmethod
     return [
@@ -112,7 +116,7 @@ def test_public_classes_functions_and_members_have_docstrings(name):
     module = importlib.import_module(name)
     public = {exported: getattr(module, exported) for exported in module.__all__}
     classes = {exported: value for exported, value in public.items() if inspect.isclass(value)}
-    functions = {exported: value for exported, value in public.items() if inspect.isroutine(value)}
+    functions = {exported: value for exported, value in public.items() if inspect.isroutine(value) and is_ours(value)}
     members = {
         f"{exported}.{member}": getattr(cls, member)
         for exported, cls in classes.items()
