@@ -48,8 +48,8 @@ _LAZY_MODULES = {
     "Executor": "_runtime.executor",
     "Graph": "_frontend.model.graph",
     "OnnxModel": "_onnx_model",
-    "OptimizeOptions": "_frontend.optimizer.options",
-    "OptimizeReport": "_frontend.optimizer.report",
+    "OptimizeOptions": "_optimizer.options",
+    "OptimizeReport": "_optimizer.report",
     "State": "_runtime.state.state",
 }
 
