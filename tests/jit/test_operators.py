@@ -39,6 +39,16 @@ def test_a_length_outside_the_cache_is_refused(last, bad):
         case.compiled(dynamic=False)
 
 
+@pytest.mark.parametrize("stream", range(3))
+@pytest.mark.parametrize("bad", [-1, 5])
+def test_each_of_three_positions_must_be_in_the_tables(stream, bad):
+    at = np.zeros((3, 1, 2), np.int64)
+    at[stream, 0, 1] = bad
+    text = f"y = {MS}MRotaryEmbedding<mrope_section=[4, 0, 0]>(x, at, table, table)"
+    with compiling_for(HOST), refused(INVALID, f"index {bad} is out of range"):
+        Case(text, x=normal(1, 2, 8), at=fed(at), table=weights(5, 4)).compiled(dynamic=False)
+
+
 def recurrent(operator, gates, outputs, layout):
     state = normal("B", 2, 3) if layout else normal(2, "B", 3)
     return Case(
@@ -50,9 +60,33 @@ def recurrent(operator, gates, outputs, layout):
     )
 
 
+def linear_attention(q_heads, state_heads, state):
+    attributes = f'q_num_heads={q_heads}, kv_num_heads={state_heads}, update_rule="linear"'
+    widths = {"q": q_heads * 4, "k": 2 * 4, "v": state_heads * 3}
+    return Case(
+        f"y, y1 = {MS}LinearAttention<{attributes}>(q, k, v{state})",
+        **{name: normal("B", "H", width) for name, width in widths.items()},
+        past=normal("B", state_heads, 4, 3),
+    )
+
+
+def windowed_attention(then=""):
+    attributes = "num_heads=4, kv_num_heads=2, local_window_size=4, sliding_window_cache=1"
+    return Case(
+        f'y, y1, y2 = {MS}GroupQueryAttention<{attributes}>(x, "", "", past, past, last, total) {then}',
+        x=normal("B", "H", 64),
+        past=normal("B", 2, "W", 8),
+        last=integers(39, 39, "B", dtype=np.int32),
+        total=np.int32(40),
+    )
+
+
 @pytest.mark.parametrize(
     "case",
     [
+        linear_attention(2, 4, ", past"),
+        linear_attention(6, 2, ""),
+        windowed_attention(),
         recurrent("RNN", 1, "y, y1", layout=0),
         recurrent("GRU", 3, "y, y1", layout=1),
         recurrent("LSTM", 4, "y, y1, y2", layout=1),
@@ -65,6 +99,16 @@ def test_a_rule_gives_the_real_shapes(case):
         for feeds in case.feeds(dynamic=True):
             graph.run(feeds)
     assert [node.name for partition in partitions for node in partition.nodes] == ["y"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_nodes_after_a_windowed_cache_are_compiled():
+    case = windowed_attention(then="y3 = Relu(y)")
+    with clika.load(case.model(dynamic=True)) as graph:
+        for feeds in case.feeds(dynamic=True):
+            y, _, _, rectified = graph.run(feeds)
+            np.testing.assert_array_equal(rectified, np.maximum(y, 0))
+        assert [node.kernel for node in graph.placement_report()] == ["numpy:GroupQueryAttention", "jit:elementwise"]
 
 
 def test_a_constant_cast_like_an_input_is_folded():

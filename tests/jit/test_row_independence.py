@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.jit.cases import BF16, Case, normal, weights
+from support.jit.cases import BF16, Case, integers, normal, weights
 from support.jit.families import coded_bits, few_bits
 
 import clika_core as clika
@@ -43,3 +43,25 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(name):
                 assert graph.run({"x": x[rows]})[0].tobytes() == whole[rows].tobytes(), (threads, count)
     with clika.load(case.at({"N": 1}).model(dynamic=False), threads=2) as graph:
         assert graph.run({"x": x[:1]})[0].tobytes() == whole[:1].tobytes()
+
+
+def test_a_token_of_a_hybrid_layer_does_not_depend_on_its_chunk():
+    text = """
+        q = com.microsoft.MRotaryEmbedding<mrope_section=[6, 5, 5], mrope_layout=1>(x, at, cos, sin)
+        decay, beta = com.microsoft.LinearAttentionGate(a, bias, rate, a)
+        v, y1 = com.microsoft.LinearAttention<q_num_heads=2, kv_num_heads=2>(q, q, x, past, decay, beta)
+        normed = com.microsoft.GatedRMSNorm(v, scale, x)
+        y = com.microsoft.GatedAdd(x, normed, gate)"""
+    tokens = {"x": normal(1, "N", 64), "a": normal(1, "N", 2), "gate": normal(1, "N", 1)}
+    tokens["at"] = integers(0, 49, 3, 1, "N")
+    constants = {"cos": weights(50, 16), "sin": weights(50, 16)[::-1], "scale": weights(32), "bias": weights(2)}
+    case = Case(text, **tokens, **constants, rate=-np.abs(weights(2)), past=normal(1, 2, 32, 32))
+    feeds = next(case.feeds(dynamic=True))
+    with clika.load(case.model(dynamic=True)) as graph:
+        _, whole = graph.run(feeds)
+        assert [node.name for node in graph.placement_report() if "numpy" in node.kernel] == ["v"]
+        past = feeds["past"]
+        for rows in (slice(0, 1), slice(1, 20), slice(20, 21), slice(21, 24), slice(24, None)):
+            chunk = {name: feeds[name][:, rows] for name in ("x", "a", "gate")} | {"at": feeds["at"][..., rows]}
+            past, y = graph.run(chunk | {"past": past})
+            assert y.tobytes() == whole[:, rows].tobytes(), rows

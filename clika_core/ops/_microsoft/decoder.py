@@ -8,6 +8,7 @@ from clika_core._ir.assumptions import Undecided
 from clika_core._ir.dims import Dim, Shape
 from clika_core._ir.loops.builder import Builder
 from clika_core._ir.loops.tensor import Tensor, clamp, maximum, where
+from clika_core._ir.nodes import Node
 from clika_core._plugins.operators import Operator
 from clika_core.ops import _heads as heads
 from clika_core.ops._attention import lower_rotary_embedding
@@ -81,6 +82,22 @@ def _check_rotation(
     return False
 
 
+def _infer_windowed_cache(
+    c: Context, q: Shape, k: Shape, v: Shape, past_key: Fact | None, past_value: Fact | None
+) -> Inferred:
+    """Such a cache keeps its size. The optimizer must not rely on that, because a state may let the cache grow."""
+    if c.sound or past_key is None:
+        raise Undecided
+    capacity = heads.past_tokens(c, k, v, past_key, past_value)
+    y, _scores = heads.attended_shapes(c, q, k, v, capacity)
+    shapes = heads.merged_shape(y), heads.with_tokens(k, capacity), heads.with_tokens(v, capacity)
+    return Inferred([(past_key.dtype, shape) for shape in shapes], {"sliding_window_cache": True})
+
+
+def _unless_growing(node: Node) -> str | None:
+    return "no generated kernel for a windowed cache" if node.attributes.get("sliding_window_cache") else None
+
+
 def infer_group_query_attention(
     c: Context,
     query: Fact,
@@ -118,9 +135,11 @@ def infer_group_query_attention(
     only_absent(k_scale, v_scale, *rare)
     only_floats(query, key, value, past_key, past_value, bias, sink, q_norm, k_norm)
     only_integers(last, positions)
-    if not causal or sliding_window_cache or qk_output or not (local_window_size == -1 or local_window_size > 0):
+    if not causal or qk_output or not (local_window_size == -1 or local_window_size > 0):
         raise Undecided
     q, k, v = _projection_shapes(c, query, key, value, num_heads, kv_num_heads)
+    if sliding_window_cache:
+        return _infer_windowed_cache(c, q, k, v, past_key, past_value)
     c.require_shape(sink, [num_heads])
     c.broadcast_to(q_norm, q[3:])
     c.broadcast_to(k_norm, k[3:])
@@ -262,6 +281,7 @@ OPERATORS = [
         domain=DOMAIN,
         shape=infer_group_query_attention,
         lower=lower_group_query_attention,
+        declines=_unless_growing,
         fuses_as="kernel",
     ),
 ]

@@ -31,6 +31,23 @@ def _fused():
     yield Case(text, x=x, z=normal(2, 21, "N"), v=normal(21), w=weights(21, 5), c=weights(5), opset=NEWEST_OPSET)
 
 
+def _hybrid():
+    x = normal("B", "N", 36, scale=2)
+    yield Case(f"y = {MS}GatedAdd(x, z, gate)", x=x, z=x, gate=normal("B", "N", 1))
+    text = f'y = {MS}GatedRMSNorm(x, w, z) y1 = {MS}GatedRMSNorm<activation="sigmoid", epsilon=0.1>(x, whole, z)'
+    yield Case(text, x=x, z=x, w=weights(18), whole=weights(36))
+    text = f"y, y1 = {MS}LinearAttentionGate(x, c, w, z) y2 = {MS}LinearAttentionGate(z, c, w)"
+    yield Case(text, x=x, z=x, c=weights(36), w=weights(36))
+    tables = {"cos": weights(200, 6), "sin": weights(200, 6)[::-1], "at": integers(0, 199, 3, "B", "N")}
+    for attributes, rotated in (
+        ("mrope_section=[1, 2, 3]", x),
+        ("mrope_section=[3, 2, 1], mrope_layout=1, interleaved=1, scale=0.5", normal("B", 3, "N", 12)),
+        ("mrope_section=[3, 0, 1], mrope_layout=1, num_heads=2, rotary_embedding_dim=8", x),
+        ("mrope_section=[0, 1, 0], num_heads=3, rotary_embedding_dim=2", x),
+    ):
+        yield Case(f"y = {MS}MRotaryEmbedding<{attributes}>(x, at, cos, sin)", x=rotated, **tables)
+
+
 def _quantized():
     layer = {"w": byte_weights(30, 18), "ws": uniform(0.01, 0.02, 18).array(), "wz": byte_weights(18), "c": weights(18)}
     scales = {"s": 0.05, "z": np.uint8(110), "t": 0.0731, "u": np.uint8(99)}
@@ -165,4 +182,13 @@ def _sampling():
     yield Case('y = GridSample<padding_mode="border">(a, grid)', a=normal(1, 2, 4, 5), grid=fed(wild))
 
 
-OPERATOR_CASES = [*_fused(), *_quantized(), *_einsum(), *_integers(), *_others(), *_updates(), *_sampling()]
+OPERATOR_CASES = [
+    *_fused(),
+    *_hybrid(),
+    *_quantized(),
+    *_einsum(),
+    *_integers(),
+    *_others(),
+    *_updates(),
+    *_sampling(),
+]
