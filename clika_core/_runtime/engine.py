@@ -75,6 +75,8 @@ class Engine:
         #: The engines for states. The latest is also kept beside its growth, which is slow to hash.
         self._growing: dict[Growth, Engine] = {}
         self._latest_growing: tuple[Growth | None, Engine | None] = None, None
+        #: The engine for a state that served last. None if this one did.
+        self.served_by: Engine | None = None
         return fallbacks.union(plan.summary.fallbacks if plan else ())
 
     def warn_of(self, fallbacks: set[str]) -> None:
@@ -119,6 +121,7 @@ class Engine:
             self.compiler.release()
 
     def run(self, inputs: Any, bound: Any, options: ExecutionOptions | None) -> list[Any]:
+        self.served_by = None
         if self._has_quick_path and options is None:
             # Arrays of shapes and types that were served before need no second check, and new ones only a quick one.
             given = [*map(inputs.get, self._names)] if type(inputs) is dict else inputs
@@ -227,4 +230,4 @@ class Engine:
 
     def latest_summary(self) -> Summary:
         with self.device.activate(self.stream):
-            return self._session.latest_plan().summary
+            return (self.served_by or self)._session.latest_plan().summary

@@ -98,3 +98,12 @@ def test_ranges_are_recorded_for_the_models_own_values(graph):
     assert "present_k0" in str(graph.executor.minmax)
     graph.run(feeds(IDS[5:6], 5), state=state)
     assert has_spare_room(state) and state["past_k0"].shape[2] == 6
+
+
+def test_the_placement_report_is_of_the_plan_that_served_last():
+    graph = clika.load(decoder("concat"))
+    plain = str(graph.placement_report())
+    in_chunks(graph, 4)
+    assert str(graph.placement_report()) != plain
+    graph.run(feeds(IDS[:2], 0) | {name: np.zeros((1, KEY_HEADS, 0, DEPTH), np.float32) for name in CACHES})
+    assert str(graph.placement_report()) == plain

@@ -120,6 +120,7 @@ class StatefulRun:
 
     def _finish(self, engine: Engine, outputs: Sequence[Any]) -> None:
         wiring, device, pools = self._wiring, engine.device, self._values.pools
+        self._engine.served_by = None if engine is self._engine else engine
         named = dict(zip(engine.interface.output_names, outputs, strict=True))
         loose = {name: named[wiring.carries[name].output] for name in (wiring.unpooled if pools else wiring.carries)}
         grown = pools and Pools(pools.layout, pools.arrays, len(outputs[-1]))
