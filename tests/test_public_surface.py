@@ -25,7 +25,7 @@ MODULES = {
         check clamp common_type dims element_type equal erf exp is_nan log maximum minimum product register_operator
         result sqrt tanh unregister_operator where""",
     "clika_core.gpu": """COMPILER CUDA KERNELS OPENCL PACKERS Accelerator Dialect Function LibraryCall LibraryError
-        Memory Target""",
+        KernelTooLarge Memory Target""",
     "clika_core.conformance": "SUITES Outcome Report Result Settings run",
     "clika_core.conformance.pytest_plugin": "for_each_case",
     "clika_core.onnx_backend": "Backend BackendRep is_compatible prepare run_model run_node supports_device",

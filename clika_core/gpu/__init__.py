@@ -5,6 +5,7 @@ A backend subclasses `Accelerator`, and offers `COMPILER`, `KERNELS` and `PACKER
 
 from clika_core.gpu._branches import KERNELS
 from clika_core.gpu._device import Accelerator
+from clika_core.gpu._limits import KernelTooLarge
 from clika_core.gpu._program import COMPILER
 from clika_core.gpu._steps import Function, LibraryCall, LibraryError, Memory
 from clika_core.gpu._target import CUDA, OPENCL, Dialect, Target
@@ -19,6 +20,7 @@ __all__ = [
     "Accelerator",
     "Dialect",
     "Function",
+    "KernelTooLarge",
     "LibraryCall",
     "LibraryError",
     "Memory",

@@ -15,6 +15,7 @@ from clika_core._errors import ClikaError, Status
 from clika_core._plugins.placement import Device
 from clika_core._types import Array
 from clika_core.gpu._executable import Executable
+from clika_core.gpu._limits import Refused, fitted
 from clika_core.gpu._loops import generate_loop
 from clika_core.gpu._steps import Function, LibraryCall, Memory
 from clika_core.gpu._target import Target
@@ -45,7 +46,8 @@ class Accelerator(Device):
     def build(self, text: str, kernels: Mapping[str, int]) -> Sequence[Function]:
         """Compile the source `text`, and return a `Function` for each entry of `kernels`, in the same order.
 
-        `kernels` maps the name of each kernel in the text to the number of threads in its work-groups.
+        `kernels` maps the name of each kernel in the text to the number of threads in its work-groups. If the
+        driver allows a kernel fewer threads than that, raise `KernelTooLarge`.
         """
 
     @abc.abstractmethod
@@ -169,11 +171,16 @@ class Accelerator(Device):
             sizes |= {side: offset // word, f"{side}_reach": max(-low, high) // word}
         with self._copy_lock:
             if (key := (self.context, len(shape), word)) not in self._copiers:
-                self._copiers[key] = Executable(
-                    [generate_loop(_copy_loop(*key[1:]), self.target)], self.target, self.build
-                )
+                self._copiers[key] = self._copier(_copy_loop(*key[1:]), {})
             (call,) = self._copiers[key].bind(sizes)
             call.function(call.groups, memories[::-1], call.sizes)
+
+    def _copier(self, loop: Loop, most_threads: dict[str, int]) -> Executable:
+        steps = fitted(lambda target: [generate_loop(loop, target)], self.target, most_threads)
+        try:
+            return Executable(steps, self.target, self.build)
+        except Refused as error:
+            return self._copier(loop, most_threads | error.most_threads)
 
 
 def _span(tensor: Any, start: int) -> tuple[int, int]:

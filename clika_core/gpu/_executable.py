@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clika_core._types import Array
+from clika_core.gpu._limits import KernelTooLarge, Refused
 from clika_core.gpu._steps import Function, Launch, Step
 from clika_core.gpu._target import Target
 from clika_core.loops import Dim, dims
@@ -65,7 +66,10 @@ class Executable:
             distinct = {step.text(step.name): step for step in self.steps if isinstance(step, Launch)}
             named = {f"{step.name}_{number}": step for number, step in enumerate(distinct.values())}
             text = "\n".join([self._target.prelude(wide=wide), *(step.text(name) for name, step in named.items())])
-            built = self._build(text, {name: step.threads for name, step in named.items()}) if named else ()
+            try:
+                built = self._build(text, {name: step.threads for name, step in named.items()}) if named else ()
+            except KernelTooLarge as error:
+                raise Refused(error, named) from error
             by_text = dict(zip(distinct, built, strict=True))
             self._functions[wide] = [
                 by_text[step.text(step.name)] if isinstance(step, Launch) else step.function for step in self.steps

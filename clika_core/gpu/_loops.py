@@ -15,6 +15,8 @@ from clika_core.loops import REDUCTIONS, Dim, Expr, Loop, canonical, dims, strid
 SUM_BLOCK = 512
 #: Neighbouring rows that a work-group takes when those, and not a row's elements, are adjacent in memory.
 ADJACENT_ROWS = 32
+#: Each array in local memory starts at a multiple of this many bytes.
+LOCAL_ALIGNMENT = 16
 
 
 def generate_loop(loop: Loop, target: Target) -> Launch:
@@ -39,6 +41,15 @@ def _passes(loop: Loop) -> list[list[Expr]]:
     return [passes[level] for level in sorted(passes)]
 
 
+def _threads_that_fit(loop: Loop, target: Target) -> int:
+    """Each thread takes a word of local memory for each type that is reduced."""
+    kinds = {node.dtype for node in walk(loop.expressions()) if node.op in REDUCTIONS}
+    threads = 1 if target.vector_width else target.threads
+    while threads > 1 and sum(max(threads * dtype.itemsize, LOCAL_ALIGNMENT) for dtype in kinds) > target.local_memory:
+        threads //= 2
+    return threads
+
+
 class _Rows:
     """Several threads, the lanes, share each row, and join their results through local memory."""
 
@@ -46,7 +57,7 @@ class _Rows:
         kept = len(loop.shape) - len(loop.reduced)
         self._loop, self._outer, self._inner = loop, loop.shape[:kept], loop.shape[kept:]
         self._length = dims.product(self._inner)
-        self._s = s = Source(target, "reduce")
+        self._s = s = Source(target, "reduce", _threads_that_fit(loop, target))
         across = self._rows_are_adjacent()
         most = max(s.threads // ADJACENT_ROWS, 1) if across else s.threads
         self._lanes = min(most, 1 << (max(dims.nominal(self._length, 512) // 4, 1).bit_length() - 1))

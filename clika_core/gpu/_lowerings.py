@@ -4,7 +4,9 @@ import functools
 
 import numpy as np
 
+from clika_core._ir.nodes import Node
 from clika_core._plugins.kernels import KernelSet
+from clika_core.gpu._target import Target
 from clika_core.loops import Lowerer
 
 lowering = KernelSet(family="kernel")
@@ -14,3 +16,24 @@ lowering = KernelSet(family="kernel")
 def lowerer(dtypes: frozenset[np.dtype]) -> Lowerer:
     """`lowering` is complete by now, as the scheduler imports every kind of kernel."""
     return Lowerer(dtypes, lowering)
+
+
+def refusal(node: Node, target: Target) -> str | None:
+    """Why generated code cannot compute the node on a device with these limits, or None if it can."""
+    return lowerer(target.dtypes).declines(node) or _too_large(node, target) or _needs_float64(node, target)
+
+
+def _too_large(node: Node, target: Target) -> str | None:
+    """Only a weight is sure to need a buffer: fusion may spare any other tensor its memory."""
+    largest = max((x.constant.nbytes for x in node.inputs if x is not None and x.constant is not None), default=0)
+    if largest > target.largest_buffer:
+        return f"a weight of {largest} bytes is past the device's limit of {target.largest_buffer} for one buffer"
+    return None
+
+
+def _needs_float64(node: Node, target: Target) -> str | None:
+    """In float32, 3 to the power of 2.0 may come out just below 9, and be truncated to 8."""
+    if target.has_float64 or node.operator != "Pow":
+        return None
+    is_whole = [x is not None and x.dtype is not None and x.dtype.kind in "iu" for x in node.inputs]
+    return "a real power of integers needs float64" if is_whole == [True, False] else None

@@ -19,7 +19,8 @@ from clika_core._plugins.placement import Device
 from clika_core._stopping import holding, raise_if_stopped
 from clika_core.gpu._device import Accelerator
 from clika_core.gpu._executable import Call, Executable, Table
-from clika_core.gpu._lowerings import lowerer
+from clika_core.gpu._limits import Refused
+from clika_core.gpu._lowerings import lowerer, refusal
 from clika_core.gpu._pacing import Pace
 from clika_core.gpu._schedule import Scheduler
 from clika_core.gpu._steps import FAULT, FAULT_WORDS, LibraryError, Memory, Step
@@ -51,6 +52,7 @@ class Program:
         self._output_shapes = [dims.evaluator(value.shape or ()) for value in partition.outputs]
         self._lock = threading.Lock()
         self._workspace = Workspace(self._device)
+        self._most_threads: dict[str, int] = {}
         self._schedule()
         self._last_use = self._device.mark()
 
@@ -65,26 +67,42 @@ class Program:
         with holding(self._lock):
             self._device.follow(self._last_use)
             try:
-                try:
-                    return self._run(inputs, sizes, times)
-                except LibraryError:
-                    self._schedule()
-                    return self._run(inputs, sizes, times)
+                return self._run_or_schedule_again(inputs, sizes, times)
             except BaseException:
                 self._workspace.clear()  # It may hold a fault, or more memory than the device can spare.
                 raise
             finally:
                 self._last_use = self._device.mark()
 
+    def _run_or_schedule_again(
+        self, inputs: list[Any], sizes: Mapping[str, int], times: list[StepTime] | None
+    ) -> list[Any]:
+        try:
+            return self._run(inputs, sizes, times)
+        except LibraryError:
+            self._schedule()
+            return self._run(inputs, sizes, times)
+        except Refused as error:  # With 64-bit positions, a kernel needs more registers.
+            self._schedule_smaller(error)
+            return self._run_or_schedule_again(inputs, sizes, times)
+
+    def _schedule_smaller(self, error: Refused) -> None:
+        self._most_threads |= error.most_threads
+        self._schedule()
+
     def _schedule(self) -> None:
         device, lowered = self._device, self._lowered
         library = functools.partial(device.matmul, precision=self._partition.options.precision)
-        scheduler = Scheduler(lowered.kernels, device.target, library)
+        scheduler = Scheduler(lowered.kernels, device.target, library, self._most_threads)
         parts = {kernel: scheduler.steps(kernel) for kernel in lowered.kernels}
         steps = [step for part in parts.values() for step in part]
+        try:
+            self._executable = Executable(steps, device.target, device.build)
+        except Refused as error:
+            self._schedule_smaller(error)
+            return
         self._names = {kernel: "+".join(dict.fromkeys(step.name for step in part)) for kernel, part in parts.items()}
         self._kernels = [kernel for kernel, part in parts.items() for _ in part]
-        self._executable = Executable(steps, device.target, device.build)
         self._place_buffers(steps)
         self._bindings: dict[Hashable, Binding] = {}
         self._workspace.clear()
@@ -183,7 +201,7 @@ def _bad_index(kernel: LoopKernel, index: int, size: int) -> ClikaError:
 
 def _declines(node: Node, device: Device) -> str | None:
     assert isinstance(device, Accelerator)
-    return lowerer(device.target.dtypes).declines(node)
+    return refusal(node, device.target)
 
 
 #: Turns partitions into fused kernels of C, for any `Accelerator`. It needs `PACKERS`.

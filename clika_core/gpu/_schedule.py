@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from clika_core._errors import unsupported
 from clika_core.gpu._attention import generate_attention
+from clika_core.gpu._limits import fitted
 from clika_core.gpu._loops import generate_loop
 from clika_core.gpu._operands import Product
 from clika_core.gpu._scalars import is_half
@@ -42,8 +45,10 @@ MatrixLibrary = Callable[[View, View, View], LibraryCall | None]
 
 
 class Scheduler:
-    def __init__(self, kernels: Sequence[LoopKernel], target: Target, library: MatrixLibrary) -> None:
-        self._target, self._library = target, library
+    def __init__(
+        self, kernels: Sequence[LoopKernel], target: Target, library: MatrixLibrary, most_threads: Mapping[str, int]
+    ) -> None:
+        self._target, self._library, self._most_threads = target, library, most_threads
         #: The type that a buffer's elements were widened from, or their own.
         self._origins: dict[Buffer, set[np.dtype]] = {}
         for store in (store for kernel in kernels for store in kernel.stores):
@@ -51,16 +56,20 @@ class Scheduler:
             self._origins.setdefault(store.target.buffer, set()).add(value.dtype)
 
     def steps(self, kernel: LoopKernel) -> list[Step]:
-        steps = (isinstance(kernel, MatMul) and self._through_library(kernel)) or self._generated(kernel)
-        too_long = any(isinstance(s, Launch) and s.parameter_bytes > self._target.parameter_bytes for s in steps)
-        parts = with_fewer_parameters(kernel) if too_long else None
-        return self._each(parts) if parts else list(steps)
+        steps = (isinstance(kernel, MatMul) and self._through_library(kernel)) or fitted(
+            functools.partial(self._generated, kernel), self._target, self._most_threads
+        )
+        needed = max((step.parameter_bytes for step in steps if isinstance(step, Launch)), default=0)
+        if needed <= (limit := self._target.parameter_bytes):
+            return list(steps)
+        if (parts := with_fewer_parameters(kernel)) is None:
+            raise unsupported(f"a {steps[0].name} kernel needs {needed} bytes of arguments, past the limit of {limit}")
+        return self._each(parts)
 
     def _each(self, kernels: Sequence[LoopKernel]) -> list[Step]:
         return [step for kernel in kernels for step in self.steps(kernel)]
 
-    def _generated(self, kernel: LoopKernel) -> Sequence[Step]:
-        target = self._target
+    def _generated(self, kernel: LoopKernel, target: Target) -> Sequence[Step]:
         match kernel:
             case Scatter():
                 return [generate_scatter(kernel, target)]

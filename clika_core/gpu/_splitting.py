@@ -60,11 +60,17 @@ def with_fewer_parameters(kernel: LoopKernel) -> list[LoopKernel] | None:
     half = max(counts.values()) / 2
     movable = [n for n, count in counts.items() if 1 < count < 2 * half and _is_elementwise(n, kernel)]
     if not movable:
-        return None
+        return _stores_in_halves(kernel)
     part = min(movable, key=lambda node: abs(counts[node] - half))
     view = View.new(part.dtype, kernel.shape)
     stores = tuple(Store(store.target, _replaced(store.value, part, view)) for store in kernel.stores)
     return [Loop(shape=kernel.shape, stores=(Store(view, part),)), attrs.evolve(kernel, stores=stores)]
+
+
+def _stores_in_halves(loop: Loop) -> list[LoopKernel] | None:
+    middle = len(loop.stores) // 2
+    halves = (loop.stores[:middle], loop.stores[middle:])
+    return [attrs.evolve(loop, stores=stores) for stores in halves] if middle else None
 
 
 def _leaves(node: Expr) -> int:

@@ -132,6 +132,7 @@ def _native(kind, **facts):
         "profile": "FULL_PROFILE",
     }
     usual |= {"available": 1, "compiler_available": 1, "host_unified_memory": 0, "extensions": "cl_khr_fp64"}
+    usual |= {"endian_little": 1}
     usual |= {"max_work_group_size": 1024, "max_work_item_sizes": [1024] * 3, "max_compute_units": 8}
     usual |= {"local_mem_size": 1 << 15, "max_parameter_size": 1024, "max_mem_alloc_size": 1 << 30}
     return types.SimpleNamespace(type=kind, native_vector_width_float=8, **usual | facts)
@@ -152,7 +153,7 @@ def test_every_platform_is_listed_with_the_best_device_first(monkeypatch):
     found = _discover(monkeypatch, first, [built_in, _native(gpu, name="card")])
     assert [(d.native.name, d.auto_priority > 0, d.target.vector_width) for d in found] == [
         ("card", True, 0),
-        ("built in", True, 0),
+        ("built in", False, 0),
         ("cpu", False, 8),
         ("simulator", False, 0),
     ]

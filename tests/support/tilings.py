@@ -10,7 +10,7 @@ from clika_core.backend import Backend
 def _devices():
     (backend,) = clika_opencl.clika_backends()
     device = backend.devices()[0]
-    device.backend, device.auto_priority = "tiled", -3
+    device.backend, device.auto_priority = "tiled", -4
     device.target = attrs.evolve(device.target, vector_width=0, threads=256, local_memory=32 << 10, compute_units=8)
     return [device]
 

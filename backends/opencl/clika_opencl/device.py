@@ -15,7 +15,7 @@ from pyopencl.array import Array as Tensor
 
 from clika_core import ClikaError, Status
 from clika_core.backend import Array, Stream, invalid
-from clika_core.gpu import Accelerator, Function, Memory, Target
+from clika_core.gpu import Accelerator, Function, KernelTooLarge, Memory, Target
 from clika_opencl.programs import build_program
 
 _EXHAUSTED = (
@@ -23,6 +23,8 @@ _EXHAUSTED = (
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.OUT_OF_RESOURCES,
 )
+#: PyOpenCL passes an argument of this kind as its bytes, however many those are.
+_STRUCT = np.dtype("V8")
 
 
 class OpenCLDevice(Accelerator):
@@ -102,7 +104,14 @@ class OpenCLDevice(Accelerator):
 
     def build(self, text: str, kernels: Mapping[str, int]) -> Sequence[Function]:
         program = build_program(self.context, self.native, text)
-        return [functools.partial(self._launch, cl.Kernel(program, name), size) for name, size in kernels.items()]
+        built = {name: cl.Kernel(program, name) for name in kernels}
+        allowed = {name: self._most_threads(built[name], threads) for name, threads in kernels.items()}
+        if too_large := {name: count for name, count in allowed.items() if count < kernels[name]}:
+            raise KernelTooLarge(too_large)
+        for kernel in built.values():
+            # Left to find out that the sizes are plain bytes, PyOpenCL takes five C++ exceptions in every launch.
+            kernel.set_scalar_arg_dtypes([*[None] * (kernel.num_args - 1), _STRUCT])
+        return [functools.partial(self._launch, built[name], threads) for name, threads in kernels.items()]
 
     def reserve(self, count: int) -> Memory:
         return self._buffer(count, None)
@@ -140,9 +149,14 @@ class OpenCLDevice(Accelerator):
             cl.enqueue_barrier(self.queue, [event])
 
     def _launch(self, kernel: cl.Kernel, threads: int, groups: int, memory: Sequence[Memory], sizes: Array) -> None:
-        for position, argument in enumerate((*memory, sizes)):
-            kernel.set_arg(position, argument)
-        cl.enqueue_nd_range_kernel(self.queue, kernel, (groups * threads,), (threads,))
+        kernel(self.queue, (groups * threads,), (threads,), *memory, sizes)
+
+    def _most_threads(self, kernel: cl.Kernel, threads: int) -> int:
+        """Registers bound a kernel's work-group, and a driver may add to its local memory."""
+        facts = cl.kernel_work_group_info
+        allowed = kernel.get_work_group_info(facts.WORK_GROUP_SIZE, self.native)
+        fits = kernel.get_work_group_info(facts.LOCAL_MEM_SIZE, self.native) <= self.target.local_memory
+        return allowed if fits else min(allowed, threads // 2)
 
     def _buffer(self, count: int, contents: Array | None) -> cl.Buffer | None:
         """OpenCL has no empty buffers; a kernel gets a null pointer for one."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import pyopencl as cl
 
 from clika_core import ClikaError, Status
@@ -42,11 +44,14 @@ def find_devices() -> list[OpenCLDevice]:
 
 
 def priority_of(native: cl.Device) -> int:
-    """Only a GPU ranks above clika's own CPU backend. A simulator claims to be of every type."""
+    """Only a discrete GPU ranks above clika's own CPU backend, to which an integrated one may well lose.
+
+    A simulator claims to be of every type.
+    """
     is_gpu, is_cpu = bool(native.type & cl.device_type.GPU), bool(native.type & cl.device_type.CPU)
     if is_gpu and not is_cpu:
-        return 10 if native.host_unified_memory else 11
-    return -2 if is_gpu else -1
+        return -1 if native.host_unified_memory else 10
+    return -3 if is_gpu else -2
 
 
 def target_of(native: cl.Device) -> Target:
@@ -71,6 +76,8 @@ def _problem_of(native: cl.Device) -> str | None:
         return f"has {native.version}, and clika needs 1.2"
     if native.profile != "FULL_PROFILE" and "cles_khr_int64" not in native.extensions.split():
         return "has no 64-bit integers"
+    if bool(native.endian_little) != (sys.byteorder == "little"):
+        return "does not have the host's byte order"
     if native.version.endswith("-generic"):  # PoCL's word for a CPU that is newer than its LLVM.
         try:
             compile_text(cl.Context([native]), native, "__kernel void probe(void) {}", [])
