@@ -21,6 +21,7 @@ COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 IS_INSTALLED = bool(shutil.which(COMPILER) and shutil.which(QEMU))
 ARM_TARGETS = {
     "neon": Target("aarch64-unknown-linux-gnu", "cortex-a72", frozenset({"neon"})),
+    "dotprod": Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon", "dotprod"})),
     "i8mm": Target("aarch64-unknown-linux-gnu", "neoverse-n2", frozenset({"neon", "dotprod", "i8mm"})),
 }
 #: Where the driver maps the guest's memory.

@@ -9,10 +9,10 @@ from unittest import mock
 import attrs
 from support.jit.guards import HOST, X86_TARGETS, compiling_for
 
+from clika_cpu.jit.arithmetic.integers import pair_sums
 from clika_cpu.jit.codegen.function import Function
 from clika_cpu.jit.codegen.values import F32, I16, I32
 from clika_cpu.jit.image import objects
-from clika_cpu.jit.steps.microkernel import pair_sums
 
 WIDER = {name: X86_TARGETS[name] for name in ("avx2-vnni", "avx512", "avx512-vnni")}
 

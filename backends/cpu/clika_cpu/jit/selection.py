@@ -32,6 +32,9 @@ from clika_core.loops import (
     rewrite,
     walk,
 )
+from clika_cpu.jit.arithmetic.family import Arithmetic
+from clika_cpu.jit.arithmetic.floats import FLOATS, DepthDots, Floats, float_arithmetic
+from clika_cpu.jit.arithmetic.integers import Integers, SaturatingBytes, byte_arithmetic
 from clika_cpu.jit.codegen.step_function import Step, without_division
 from clika_cpu.jit.codegen.values import BF16, F32, I32, U8
 from clika_cpu.jit.decoding.steps import decoder_steps, saves_work
@@ -49,7 +52,6 @@ from clika_cpu.jit.steps.attention import AttentionStep
 from clika_cpu.jit.steps.forest import forest_step
 from clika_cpu.jit.steps.gemm import GemmStep, choose_vectors, prefers_dots
 from clika_cpu.jit.steps.loops import loop_step
-from clika_cpu.jit.steps.microkernel import FLOATS, Arithmetic
 from clika_cpu.jit.steps.pixels import Pixels
 from clika_cpu.jit.steps.recurrent import Recurrence
 from clika_cpu.jit.steps.routing import Routing
@@ -142,34 +144,43 @@ class Selector:
 
     def _expert_matmul(self, kernel: ExpertMatMul) -> GemmStep:
         a, experts = kernel.a.through(kernel.a.strides.broadcast((1, *kernel.a.shape))), kernel.segments
-        arithmetic = Arithmetic(F32, kernel.weights.dtype)
+        arithmetic = Floats(F32, kernel.weights.dtype)
         vectors = choose_vectors(arithmetic, self._target, kernel.shape[2], 1, self._threads)
-        step = GemmStep(kernel.shape, kernel.stores, a, View.of(kernel.weights), a.shape[2], vectors, experts=experts)
-        return self._with_packed(step, kernel.weights, arithmetic, experts.experts)
+        b = View.of(kernel.weights)
+        step = GemmStep(kernel.shape, kernel.stores, a, b, a.shape[2], arithmetic, vectors, experts=experts)
+        return self._with_packed(step, kernel.weights, experts.experts)
 
     def _gemm(self, kernel: LoopKernel, a: View, b: View, weights: Array | None, pixels: Pixels | None) -> GemmStep:
         groups, taps = (pixels.groups, pixels.taps) if pixels else (1, 1)
         depth, (_, rows, columns) = a.shape[-1] // groups, kernel.shape
         may_dot = weights is not None and a.dtype == F32 and a.strides.stride(-1) == 1
         dots = may_dot and prefers_dots(self._target, dims.static(columns) // groups, dims.static(depth), taps)
-        arithmetic = Arithmetic(a.dtype, b.dtype, self._target.lanes if dots else 0)
+        arithmetic: Arithmetic
+        if a.dtype == U8:
+            arithmetic = byte_arithmetic(self._target, rows, depth)
+        else:
+            arithmetic = DepthDots(F32, F32, self._target.lanes) if dots else float_arithmetic(a.dtype, b.dtype)
         vectors = choose_vectors(arithmetic, self._target, columns // groups, rows, self._threads)
-        step = GemmStep(kernel.shape, kernel.stores, a, b, depth, vectors, pixels, arithmetic.dot_lanes)
+        step = GemmStep(kernel.shape, kernel.stores, a, b, depth, arithmetic, vectors, pixels)
         if weights is None:
             b = self._operands.contiguous(b, dense=pixels is not None)
             return attrs.evolve(step, b=b.through(b.strides.reshape((1, taps * depth, columns))) if pixels else b)
-        return self._with_packed(step, weights, arithmetic, groups)
+        return self._with_packed(step, weights, groups)
 
-    def _with_packed(self, step: GemmStep, weights: Array, arithmetic: Arithmetic, groups: int) -> GemmStep:
+    def _with_packed(self, step: GemmStep, weights: Array, groups: int) -> GemmStep:
+        arithmetic = step.arithmetic
         layout = self._threads, groups, step.vectors, arithmetic.lanes(self._target)
-        if arithmetic.left == U8 and self._target.byte_pairs_saturate:
+        if isinstance(arithmetic, SaturatingBytes):
             packed, words = self._weights.pack("jit.byte_panels", weights, *layout)
             # Their number stays out of the view, so that layers of one shape share their code.
             excess = None if words is None else View.of(words).through(Strides.dense(()))
             return attrs.evolve(step, b=View.of(packed), packed=True, excess=excess)
-        stored = arithmetic.left if arithmetic.left == BF16 or arithmetic.dot_lanes else None
+        if isinstance(arithmetic, Integers) and arithmetic.row_offset:
+            step = attrs.evolve(step, stores=_with_offset_added(step.stores, weights, arithmetic.row_offset))
+        stored = arithmetic.left if arithmetic.left == BF16 or step.is_narrow else None
         packed, lifted = self._weights.pack("jit.lifted_panels", weights, *layout, arithmetic.group, stored)
-        step = attrs.evolve(step, b=View.of(packed), packed=True, lifted=lifted)
+        arithmetic = attrs.evolve(arithmetic, right=packed.dtype)
+        step = attrs.evolve(step, b=View.of(packed), arithmetic=arithmetic, packed=True, lifted=lifted)
         if tells_subnormal_from_zero(step.stores):
             return step
         return attrs.evolve(step, stores=without_dead_biases(step.stores), flushes=lifted)
@@ -237,12 +248,7 @@ class Selector:
             weights = self._operands.contiguous(kernel.w, dense=True)
         weights = weights.through(weights.strides.reshape((dims.product(kernel.w.shape[:-1]), kernel.shape[-1])))
         if kernel.padding and array is not None:
-            taken = View.of(array.reshape(-1, array.shape[-1]).sum(0, I32) * np.int32(kernel.padding))
-            whole = expr("add", I32, accumulator(I32), load(taken.through(taken.strides.broadcast(kernel.shape))))
-            stores = tuple(
-                Store(store.target, rewrite(store.value, lambda part: whole if part.op == "accumulator" else part))
-                for store in stores
-            )
+            stores = _with_offset_added(stores, array, kernel.padding)
         x, windows = kernel.x, kernel.windows
         # Leaving the padding out is the same as multiplying by it only for finite weights.
         if array is None or not np.isfinite(array).all():
@@ -273,6 +279,16 @@ class Selector:
             return decoder_steps(kernel, (q, k, v), visibility, self._target)
         turned = rewrite(score, turn)
         return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)
+
+
+def _with_offset_added(stores: tuple[Store, ...], weights: Array, offset: int) -> tuple[Store, ...]:
+    """For integer sums whose inputs were each too small by `offset`."""
+    taken = View.of(weights.reshape(-1, weights.shape[-1]).sum(0, I32) * np.int32(offset))
+    whole = expr("add", I32, accumulator(I32), load(taken.through(taken.strides.broadcast(stores[0].target.shape))))
+    return tuple(
+        Store(store.target, rewrite(store.value, lambda part: whole if part.op == "accumulator" else part))
+        for store in stores
+    )
 
 
 def _overhangs(window: Window) -> bool:

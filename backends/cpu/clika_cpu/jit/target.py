@@ -63,11 +63,6 @@ class Target:
         return self.has("avx512vnni" if self.is_avx512 else "avxvnni") if self.is_x86 else self.has("i8mm")
 
     @property
-    def byte_pairs_saturate(self) -> bool:
-        """Bytes are multiplied in pairs, whose sum must fit 16 bits."""
-        return self.is_x86 and not self.has_byte_dot
-
-    @property
     def has_bf16_dot(self) -> bool:
         return self.is_avx512 and self.has("avx512bf16")
 

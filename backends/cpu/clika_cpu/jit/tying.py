@@ -82,7 +82,7 @@ class TiedTables:
         return value if value.dtype == part.dtype else expr("cast", part.dtype, value)
 
     def _floats(self, product: MatMul, row: Expr, strides: Strides) -> Expr | None:
-        if (step := self._select(product)).dot_lanes or step.lifted:
+        if (step := self._select(product)).is_narrow or step.lifted:
             return None
         depth, width = dims.static(product.b.shape[1]), step.vectors * self._lanes
         start = _apply("add", _panel_start(row, width, depth), self._place(step, row, width))

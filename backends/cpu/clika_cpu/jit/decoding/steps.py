@@ -13,13 +13,14 @@ from collections.abc import Iterator
 import attrs
 
 from clika_core.loops import Attention, Dim, Expr, Shape, Store, View, accumulator, dims
+from clika_cpu.jit.arithmetic.floats import FLOATS
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.step_function import Point, Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
 from clika_cpu.jit.decoding.fetching import EvenFetch
 from clika_cpu.jit.decoding.sums import LOWEST, PIECE_KEYS, Sums
 from clika_cpu.jit.decoding.visibility import KEY_AXIS, Visibility, within
-from clika_cpu.jit.steps.microkernel import FLOATS, UNROLL, Tile, streamed
+from clika_cpu.jit.steps.microkernel import UNROLL, Tile, streamed
 from clika_cpu.jit.target import Target
 
 #: The most rows that share one transposed copy of the keys.

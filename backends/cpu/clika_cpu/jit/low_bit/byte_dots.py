@@ -9,8 +9,8 @@ import abc
 
 import attrs
 
+from clika_cpu.jit.arithmetic.integers import pair_products, pair_sums, widened_pairs
 from clika_cpu.jit.codegen.values import I8, I16, U8, U32, Pointer, Value, mangled
-from clika_cpu.jit.steps.microkernel import pair_products, pair_sums, widened_pairs
 from clika_cpu.jit.target import Target
 
 

@@ -13,19 +13,11 @@ import attrs
 import numpy as np
 
 from clika_core.loops import Shape, Store, View
+from clika_cpu.jit.arithmetic.floats import FLOATS, as_words, float_arithmetic
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import BF16, F32, Index, Pointer, Value
 from clika_cpu.jit.low_bit.weights import BlockPanels, PanelReader
-from clika_cpu.jit.steps.microkernel import (
-    FLOATS,
-    Arithmetic,
-    Tile,
-    as_words,
-    panel_columns,
-    panel_vectors,
-    row_tiles,
-    streamed,
-)
+from clika_cpu.jit.steps.microkernel import Tile, panel_columns, panel_vectors, row_tiles, streamed
 from clika_cpu.jit.steps.routing import Segments
 from clika_cpu.jit.steps.streams import fetch_ahead
 
@@ -98,7 +90,7 @@ class _Emitter:
 
     def _decode_ahead(self, serial: Index, first: Index, count: Index) -> None:
         k, panels, products = self.k, self.panels, self.step.products
-        arithmetic, together = Arithmetic(products, products), max(PIECE_DEPTH // panels.block, 1)
+        arithmetic, together = float_arithmetic(products, products), max(PIECE_DEPTH // panels.block, 1)
         group, tall = arithmetic.group, arithmetic.heights(k.target)[panels.vectors]
         block_words = panels.block // group * self.width
         decoded, rounded = k.scratch(F32, together * block_words), k.scratch(BF16, tall * panels.block)

@@ -9,9 +9,9 @@ import numpy as np
 
 from clika_core.backend import Array, Weights
 from clika_core.loops import View
+from clika_cpu.jit.arithmetic.floats import FLOATS
 from clika_cpu.jit.codegen.step_function import StepFunction
 from clika_cpu.jit.codegen.values import F32, I32, U8, U32, Index, Pointer, Value
-from clika_cpu.jit.steps.microkernel import FLOATS
 from clika_cpu.jit.target import Target
 
 #: The number that each 4-bit code stands for, or empty if the codes are the numbers.

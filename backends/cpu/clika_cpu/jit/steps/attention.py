@@ -12,11 +12,12 @@ import attrs
 import numpy as np
 
 from clika_core.loops import Expr, Shape, Store, View, accumulator, dims
+from clika_cpu.jit.arithmetic.floats import as_words, float_arithmetic
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Variable
 from clika_cpu.jit.codegen.step_function import Point, Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import BF16, F32, Index, Pointer, Value
-from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, as_words, row_tiles, streamed
+from clika_cpu.jit.steps.microkernel import Tile, row_tiles, streamed
 
 # A block of scores shares the first-level cache with the queries and the running results.
 BLOCK_KEYS = 96
@@ -51,7 +52,7 @@ class AttentionStep(Step):
 class _Emitter:
     def __init__(self, step: AttentionStep, k: StepFunction) -> None:
         self.step, self.k, self.lanes = step, k, k.target.lanes
-        self.arithmetic = Arithmetic(step.products, step.products)
+        self.arithmetic = float_arithmetic(step.products, step.products)
         self.group, heights = self.arithmetic.group, self.arithmetic.heights(k.target)
         self.vectors = next(iter(heights))
         self.queries, self.keys = k.dim(step.shape[1]), k.dim(step.k.shape[1])

@@ -8,20 +8,13 @@ from collections.abc import Sequence
 import attrs
 
 from clika_core.loops import Dim, Shape, Store, View, dims
+from clika_cpu.jit.arithmetic.family import Arithmetic
+from clika_cpu.jit.arithmetic.floats import DepthDots
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
 from clika_cpu.jit.steps.lookahead import Lookahead
-from clika_cpu.jit.steps.microkernel import (
-    FEW_STEPS,
-    Arithmetic,
-    Columns,
-    Tile,
-    panel_columns,
-    panel_vectors,
-    row_tiles,
-    streamed,
-)
+from clika_cpu.jit.steps.microkernel import FEW_STEPS, Columns, Tile, panel_columns, panel_vectors, row_tiles, streamed
 from clika_cpu.jit.steps.pixels import Pixels, PixelTable
 from clika_cpu.jit.steps.routing import SEGMENT_ROWS, Segments
 from clika_cpu.jit.steps.streams import count_parts, fetch_ahead, rounds
@@ -82,10 +75,9 @@ class GemmStep(Step):
     a: View
     b: View
     depth: Dim
+    arithmetic: Arithmetic
     vectors: int
     pixels: Pixels | None = None
-    #: As in `Arithmetic`.
-    dot_lanes: int = 0
     packed: bool = False
     #: The weights that `packing.byte_panels` took out of `b`.
     excess: View | None = None
@@ -96,8 +88,12 @@ class GemmStep(Step):
     experts: Segments | None = None
 
     @property
+    def is_narrow(self) -> bool:
+        return isinstance(self.arithmetic, DepthDots)
+
+    @property
     def name(self) -> str:
-        kind = ("matmul" if self.pixels is None else "convolution") + ".narrow" * bool(self.dot_lanes)
+        kind = ("matmul" if self.pixels is None else "convolution") + ".narrow" * self.is_narrow
         return kind if self.b.dtype == self.a.dtype and self.a.dtype.itemsize >= 4 else f"{kind}.{self.b.dtype}"
 
     def emit(self, k: StepFunction) -> None:
@@ -111,7 +107,7 @@ def _scaled(columns: Columns, factor: float) -> Columns:
 class _Emitter:
     def __init__(self, step: GemmStep, k: StepFunction) -> None:
         self.step, self.k = step, k
-        self.arithmetic = arithmetic = Arithmetic(step.a.dtype, step.b.dtype, step.dot_lanes)
+        self.arithmetic = arithmetic = step.arithmetic
         self.lanes = arithmetic.lanes(k.target)
         self.height, self.width = arithmetic.heights(k.target)[step.vectors], step.vectors * self.lanes
         self.groups, self.taps = (step.pixels.groups, step.pixels.taps) if step.pixels else (1, 1)
@@ -137,7 +133,7 @@ class _Emitter:
         """A segment is one tap's depth, or an equal piece of it. A pass adds as many segments as stay in cache."""
         step_bytes = self.step_elements * self.step.b.dtype.itemsize
         most, self.pieces, self.pass_segments = PANEL_BYTES // step_bytes, 1, self.taps
-        if isinstance(self.steps, int) and self.steps * self.taps > 1.5 * most and not self.step.dot_lanes:
+        if isinstance(self.steps, int) and self.steps * self.taps > 1.5 * most and not self.step.is_narrow:
             least = -(-self.steps // most)
             self.pieces = next((n for n in range(least, 3 * least) if self.steps % n == 0), 1)
             passes = -(-self.steps * self.taps // most)
@@ -184,7 +180,7 @@ class _Emitter:
     def _may_stream(self) -> bool:
         """Whether this may be a plain product of a single row of floats."""
         step = self.step
-        is_plain = step.a.dtype == F32 and not (step.pixels or step.dot_lanes or step.lifted)
+        is_plain = step.a.dtype == F32 and not (step.pixels or step.is_narrow or step.lifted)
         return is_plain and (not isinstance(self.rows, int) or self.rows == 1)
 
     def _single_row(self, size: Index, cycles: Index) -> None:

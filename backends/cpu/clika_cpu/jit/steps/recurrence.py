@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import attrs
 
 from clika_core.loops import View, dims
+from clika_cpu.jit.arithmetic.floats import FLOATS
 from clika_cpu.jit.codegen import functions
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
 from clika_cpu.jit.steps.lockstep import in_lockstep
-from clika_cpu.jit.steps.microkernel import FLOATS, Tile, row_tiles
+from clika_cpu.jit.steps.microkernel import Tile, row_tiles
 
 
 class Cell(enum.StrEnum):

@@ -10,11 +10,12 @@ import attrs
 import numpy as np
 
 from clika_core.loops import Convolution, Dim, Shape, Store, View, Window, dims
+from clika_cpu.jit.arithmetic.floats import float_arithmetic
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish, product
 from clika_cpu.jit.codegen.values import BF16, BOOL, F32, I64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
 from clika_cpu.jit.steps.lookahead import CACHE_LINE, Lookahead
-from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.steps.microkernel import Tile, panel_columns, panel_vectors, row_tiles, streamed
 from clika_cpu.jit.steps.winograd_fallback import RangeTest, TiledInput, convolve_directly, flat_position
 from clika_cpu.jit.target import Target
 from clika_cpu.loader.layout import SCRATCH_BYTES
@@ -110,7 +111,7 @@ class _Emitter:
         self.channels, self.filters = dims.static(step.input.x.shape[-1]), dims.static(step.shape[-1])
         self.points = math.prod(tile.products for tile in self.tiles)
         self.dtype = step.weights.dtype
-        self.arithmetic = Arithmetic(self.dtype, self.dtype)
+        self.arithmetic = float_arithmetic(self.dtype, self.dtype)
         self.height, self.width = self.arithmetic.heights(k.target)[step.vectors], step.vectors * self.lanes
         self.grid = k.dims([step.shape[0], *map(_tile_count, step.shape[1:], self.tiles, self.windows)])
         self.outputs = [tile.outputs for tile in self.tiles]

@@ -14,11 +14,12 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from clika_core.loops import Shape, View, Window, dims
+from clika_cpu.jit.arithmetic.floats import float_arithmetic
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.step_function import StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, I32, I64, U64, Index, Pointer, Value
 from clika_cpu.jit.cook_toom import CookToom
-from clika_cpu.jit.steps.microkernel import Arithmetic, Tile, streamed
+from clika_cpu.jit.steps.microkernel import Tile, streamed
 
 #: How many times a tile's loudest pixel may exceed the second loudest of any of its windows. Not the loudest, since
 #: a lone spike may meet a weight near zero.
@@ -143,7 +144,7 @@ def convolve_directly(
     results: Pointer,
 ) -> None:
     """A tile's outputs for one panel of `weights`, which `packing.panels` laid out, one after another in `results`."""
-    arithmetic = Arithmetic(F32, weights.dtype)
+    arithmetic = float_arithmetic(F32, weights.dtype)
     channels, width = dims.static(tiled.x.shape[-1]), vectors * k.target.lanes
     outputs, sizes = [tile.outputs for tile in tiled.tiles], [window.size for window in tiled.windows]
     count, taps = math.prod(outputs), math.prod(sizes)
