@@ -18,7 +18,7 @@ from clika_core._plugins.partitions import (
     StepTime,
     Weights,
 )
-from clika_core._plugins.placement import Backend, Device, Stream
+from clika_core._plugins.placement import Backend, Device, Peaks, Stream
 from clika_core._plugins.registry import register_plugin, unregister_plugin
 from clika_core._stopping import raise_if_stopped
 from clika_core._types import Array
@@ -37,6 +37,7 @@ __all__ = [
     "Node",
     "Partition",
     "PartitionCompiler",
+    "Peaks",
     "Program",
     "ProgramImage",
     "SharedSequence",

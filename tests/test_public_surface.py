@@ -14,7 +14,8 @@ MODULES = {
     "clika_core": """ClikaError CompileOptions Device ExecutionOptions Executor Graph Layout ModelGraph OnnxModel
         OptimizeOptions OptimizeReport Placement State Status Stream TensorSpec devices hookimpl load load_compiled""",
     "clika_core.backend": """HOOK_VERSION MAX_RANK MAX_TENSOR_BYTES Array Backend Device DiskCache Kernel KernelSet Node
-        LoadContext Partition PartitionCompiler Program ProgramImage SharedSequence StepTime Stream Value WeightPacker
+        LoadContext Partition PartitionCompiler Peaks Program ProgramImage SharedSequence StepTime Stream Value
+        WeightPacker
         Weights element_type hold_across_fork invalid raise_if_stopped register_plugin unregister_plugin unsupported""",
     "clika_core.transform": "MAX_FOLDED_BYTES Editor Transform analyze constant_of evaluate graphs_within rewrite",
     "clika_core.loops": """Branch Region Repeat Stack

@@ -1,6 +1,6 @@
 """`clika profile`."""
 
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +11,15 @@ from clika_core._cli.console import duration, print_json, print_table, say
 from clika_core._cli.inputs import InputOptions
 from clika_core._cli.options import AsJson, Compiled, Model, RuntimeOptions
 from clika_core._cli.profile_page import render_page
-from clika_core._cli.steps import TimedStep, sources_of, time_steps, total_seconds
+from clika_core._cli.steps import SPEED_HEADINGS, TimedStep, combined, sources_of, time_steps, total_seconds
 from clika_core._cli.tensor_files import writing
 from clika_core._cli.values import summary_of
-from clika_core._types import ExecutionOptions
+from clika_core._plugins.placement import Peaks
+from clika_core._runtime.threads import available_cpus
+from clika_core._types import CompileOptions, ExecutionOptions
+
+_SPEED_COLUMNS = [f">{heading}" for heading in SPEED_HEADINGS]
+_DERIVED = ("gflop_per_second", "gbyte_per_second", "share_of_peak", "share_of_bandwidth")
 
 
 def profile(
@@ -39,25 +44,33 @@ def profile(
     with load() as graph:
         steps, device = time_steps(graph, feeds, runs), str(graph.device)
         summary = f"{len(steps)} steps take {duration(total_seconds(steps))} on {device}. Inputs: {summary_of(feeds)}"
+        options = runtime.compile_options() | {"threads": runtime.threads or available_cpus()}
+        if peaks := graph.device.measure_peaks(CompileOptions(**options)):
+            steps = [step.against(peaks) if step.device == device else step for step in steps]
         if trace is not None:
             graph.run(feeds, options=ExecutionOptions(trace=trace))
         if html is not None:
             with writing(html) as file:
                 file.write(render_page(source, summary, steps, sources_of(steps, graph.model.graph)).encode())
     if as_json:
-        rows = [
-            attrs.asdict(step) | {"gflop_per_second": step.gflop_per_second, "gbyte_per_second": step.gbyte_per_second}
-            for step in steps
-        ]
-        print_json({"device": device, "runs": runs, "seconds": total_seconds(steps), "steps": rows})
+        rows = [attrs.asdict(step) | {name: getattr(step, name) for name in _DERIVED} for step in steps]
+        rates = peaks and {"operations": dict(peaks.operations_per_second), "bytes": peaks.bytes_per_second}
+        print_json({"device": device, "runs": runs, "seconds": total_seconds(steps), "peaks": rates, "steps": rows})
         return
     _print_steps(sorted(steps, key=lambda step: -step.seconds)[:top] if top else steps, total_seconds(steps))
     say()
     _print_kernels(steps)
     say()
+    if peaks:
+        say(_describe(peaks))
     say(summary)
     for path in filter(None, (html, trace)):
         say(f"Saved {path}.")
+
+
+def _describe(peaks: Peaks) -> str:
+    rates = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in peaks.operations_per_second.items())
+    return f"Measured peaks in GFLOP/s: {rates}. Memory gives {peaks.bytes_per_second / 1e9:.0f} GB/s."
 
 
 def _print_steps(steps: list[TimedStep], total: float) -> None:
@@ -66,21 +79,23 @@ def _print_steps(steps: list[TimedStep], total: float) -> None:
             step.number,
             duration(step.seconds),
             f"{step.seconds / (total or 1):.1%}",
-            *("" if rate is None else f"{rate:.1f}" for rate in (step.gflop_per_second, step.gbyte_per_second)),
+            *step.speeds(),
             step.kernel + (f" (nested, {step.calls} calls)" if step.nested else ""),
             ", ".join(step.nodes[:2]) + (f" and {len(step.nodes) - 2} more" if step.nodes[2:] else ""),
         )
         for step in steps
     ]
-    print_table([">step", ">time", ">share", ">GFLOP/s", ">GB/s", "kernel", "nodes"], rows)
+    print_table([">step", ">time", ">share", *_SPEED_COLUMNS, "kernel", "nodes"], rows)
 
 
 def _print_kernels(steps: list[TimedStep]) -> None:
-    outer, total = [step for step in steps if not step.nested], total_seconds(steps) or 1
-    counts = Counter(step.kernel for step in outer)
-    seconds = dict.fromkeys(counts, 0.0)
-    for step in outer:
-        seconds[step.kernel] += step.seconds
-    slowest = sorted(seconds.items(), key=lambda pair: -pair[1])
-    rows = [(kernel, counts[kernel], duration(taken), f"{taken / total:.1%}") for kernel, taken in slowest]
-    print_table(["kernel", ">steps", ">time", ">share"], rows)
+    by_kernel, total = defaultdict(list), total_seconds(steps) or 1
+    for step in steps:
+        if not step.nested:
+            by_kernel[step.kernel].append(step)
+    wholes = sorted(map(combined, by_kernel.values()), key=lambda whole: -whole.seconds)
+    rows = [
+        (w.kernel, len(by_kernel[w.kernel]), duration(w.seconds), f"{w.seconds / total:.1%}", *w.speeds())
+        for w in wholes
+    ]
+    print_table(["kernel", ">steps", ">time", ">share", *_SPEED_COLUMNS], rows)

@@ -43,9 +43,8 @@ def _text(text: object) -> str:
 
 
 def _row(step: TimedStep, style: str, total: float, slowest: float) -> str:
-    rates = ("" if rate is None else f"{rate:.1f}" for rate in (step.gflop_per_second, step.gbyte_per_second))
     number = step.number if step.nested else f'<a href="#box{step.number}">{step.number}</a>'
-    figures = [number, duration(step.seconds), f"{step.seconds / total:.1%}", *rates]
+    figures = [number, duration(step.seconds), f"{step.seconds / total:.1%}", *step.speeds()]
     kernel = step.kernel + (f" (nested, {step.calls} calls)" if step.nested else "")
     nodes = "".join(f"<li>{_text(op)} {_text(name)}</li>" for op, name in zip(step.operators, step.nodes, strict=True))
     return (

@@ -12,9 +12,12 @@ import onnx_ir as ir
 
 from clika_core._cli.console import track
 from clika_core._frontend.files.traversal import graphs_within, nodes_within
+from clika_core._plugins.placement import Peaks
 from clika_core._runtime.model_graph import ModelGraph
 from clika_core._runtime.records import StepProfile
 from clika_core._types import ExecutionOptions
+
+SPEED_HEADINGS = ("GFLOP/s", "of peak", "GB/s", "of memory")
 
 
 @attrs.frozen
@@ -32,6 +35,9 @@ class TimedStep:
     seconds: float
     flops: int
     bytes: int
+    #: The time that its operations, and its bytes, would take at the device's measured peaks. 0 if that is not known.
+    seconds_at_peak: float = 0
+    seconds_at_bandwidth: float = 0
 
     @property
     def gflop_per_second(self) -> float | None:
@@ -41,12 +47,38 @@ class TimedStep:
     def gbyte_per_second(self) -> float | None:
         return self._rate(self.bytes)
 
+    @property
+    def share_of_peak(self) -> float | None:
+        return self.seconds_at_peak / self.seconds if self.seconds_at_peak and self.seconds else None
+
+    @property
+    def share_of_bandwidth(self) -> float | None:
+        return self.seconds_at_bandwidth / self.seconds if self.seconds_at_bandwidth and self.seconds else None
+
+    def speeds(self) -> list[str]:
+        """The cells under `SPEED_HEADINGS`."""
+        figures = self.gflop_per_second, self.share_of_peak, self.gbyte_per_second, self.share_of_bandwidth
+        formats = (".1f", ".0%") * 2
+        return ["" if figure is None else format(figure, form) for figure, form in zip(figures, formats, strict=True)]
+
+    def against(self, peaks: Peaks) -> TimedStep:
+        rate = peaks.operations_per_second[peaks.arithmetic_of(self.kernel)]
+        return attrs.evolve(
+            self, seconds_at_peak=self.flops / rate, seconds_at_bandwidth=self.bytes / peaks.bytes_per_second
+        )
+
     def _rate(self, amount: int) -> float | None:
         return amount / self.seconds / 1e9 if amount and self.seconds else None
 
 
 def total_seconds(steps: Sequence[TimedStep]) -> float:
     return sum(step.seconds for step in steps if not step.nested)
+
+
+def combined(steps: Sequence[TimedStep]) -> TimedStep:
+    """The first step, with the time and the work of them all."""
+    amounts = "calls", "seconds", "flops", "bytes", "seconds_at_peak", "seconds_at_bandwidth"
+    return attrs.evolve(steps[0], **{name: sum(getattr(step, name) for step in steps) for name in amounts})
 
 
 def time_steps(graph: ModelGraph, feeds: dict[str, Any], runs: int) -> list[TimedStep]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
-from clika_core._types import Array
+from clika_core._types import Array, CompileOptions
 
 
 class Device(abc.ABC):
@@ -87,6 +87,10 @@ class Device(abc.ABC):
         """
         return None
 
+    def measure_peaks(self, options: CompileOptions) -> Peaks | None:
+        """The best rates of a graph with these options, whose `threads` is a number. `clika profile` asks for them."""
+        return None
+
     def __str__(self) -> str:
         return self.backend if self.backend == "cpu" else f"{self.backend}:{self.index}"
 
@@ -98,6 +102,18 @@ class Device(abc.ABC):
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+
+@attrs.frozen
+class Peaks:
+    """What a device was measured to do at best. A multiply-add counts as two operations."""
+
+    #: By the name of the operands' type, such as "float32".
+    operations_per_second: Mapping[str, float]
+    #: Of the device's main memory.
+    bytes_per_second: float
+    #: From a kernel's name in a profile to the type that it multiplies.
+    arithmetic_of: Callable[[str], str] = lambda kernel: "float32"
 
 
 @attrs.frozen(eq=False)

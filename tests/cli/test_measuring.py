@@ -12,6 +12,8 @@ from support.fake_device import fake_device
 from support.model_files import write, write_network
 
 from clika_core._cli import timing
+from clika_core.backend import Peaks
+from clika_cpu.device import CpuDevice
 
 DIAMOND = """(float[4] x) => (float[4] y) {
     [top] a = Neg(x)  [left] b = Cos(a)  [right] c = Mul(a, a)  [bottom] y = Add(b, c)
@@ -75,6 +77,26 @@ def test_profile_maps_steps_to_nodes(cli):
     assert facts["seconds"] == pytest.approx(sum(step["seconds"] for step in facts["steps"]))
     assert len(json.loads(Path("trace.json").read_text())["traceEvents"]) >= len(facts["steps"])
     assert "GFLOP/s" in cli("profile", "model.onnx", "--top", "1")
+
+
+def test_profile_compares_each_step_with_the_peak_of_its_own_type(cli, monkeypatch):
+    peaks = Peaks({"float32": 1e9, "int8": 4e9}, 2e9, lambda kernel: "int8" if "conv" in kernel else "float32")
+    monkeypatch.setattr(CpuDevice, "measure_peaks", lambda self, options: peaks)
+    facts = cli.json("profile", write_network(), "--runs", "1")
+    assert facts["peaks"] == {"operations": {"float32": 1e9, "int8": 4e9}, "bytes": 2e9}
+    for node, peak in ("conv", 4), ("dense", 1):
+        (step,) = (step for step in facts["steps"] if node in step["nodes"] and step["flops"])
+        assert step["share_of_peak"] == pytest.approx(step["gflop_per_second"] / peak)
+        assert step["share_of_bandwidth"] == pytest.approx(step["gbyte_per_second"] / 2)
+
+
+def test_profile_measures_the_processor_only_with_generated_code(cli):
+    peaks = cli.json("profile", write_network(), "--runs", "1")["peaks"]
+    assert {"float32", "float64", "int8"} <= set(peaks["operations"])
+    assert all(0 < rate < 1e15 for rate in [*peaks["operations"].values(), peaks["bytes"]])
+    facts = cli.json("profile", "model.onnx", "--runs", "1", "--no-jit")
+    assert facts["peaks"] is None
+    assert not any(step["share_of_peak"] for step in facts["steps"])
 
 
 def test_profile_counts_a_loop_body_once(cli):

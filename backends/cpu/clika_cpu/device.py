@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from clika_core import ClikaError
-from clika_core.backend import Array, Device
+from clika_core import ClikaError, CompileOptions
+from clika_core.backend import Array, Device, Peaks
 
 
 class CpuDevice(Device):
@@ -23,6 +23,14 @@ class CpuDevice(Device):
             return processor.fingerprint()
         except (ClikaError, OSError):  # The system allows no executable memory, or hides /proc.
             return None
+
+    def measure_peaks(self, options: CompileOptions) -> Peaks | None:
+        if not options.jit:
+            return None
+        from clika_cpu.jit.peaks import measure_peaks
+        from clika_cpu.loader.workers import usable_threads
+
+        return measure_peaks(usable_threads(options.threads or 1), options.precision)
 
     def upload(self, array: Array) -> Array:
         return np.array(array, order="C")
