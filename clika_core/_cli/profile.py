@@ -44,8 +44,8 @@ def profile(
     with load() as graph:
         steps, device = time_steps(graph, feeds, runs), str(graph.device)
         summary = f"{len(steps)} steps take {duration(total_seconds(steps))} on {device}. Inputs: {summary_of(feeds)}"
-        options = runtime.compile_options() | {"threads": runtime.threads or available_cpus()}
-        if peaks := graph.device.measure_peaks(CompileOptions(**options)):
+        options = attrs.evolve(CompileOptions(**runtime.compile_options()), threads=runtime.threads or available_cpus())
+        if peaks := graph.device.measure_peaks(options):
             steps = [step.against(peaks) if step.device == device else step for step in steps]
         if trace is not None:
             graph.run(feeds, options=ExecutionOptions(trace=trace))

@@ -78,7 +78,8 @@ def total_seconds(steps: Sequence[TimedStep]) -> float:
 def combined(steps: Sequence[TimedStep]) -> TimedStep:
     """The first step, with the time and the work of them all."""
     amounts = "calls", "seconds", "flops", "bytes", "seconds_at_peak", "seconds_at_bandwidth"
-    return attrs.evolve(steps[0], **{name: sum(getattr(step, name) for step in steps) for name in amounts})
+    totals: dict[str, Any] = {name: sum(getattr(step, name) for step in steps) for name in amounts}
+    return attrs.evolve(steps[0], **totals)
 
 
 def time_steps(graph: ModelGraph, feeds: dict[str, Any], runs: int) -> list[TimedStep]:

@@ -30,6 +30,7 @@ def _permuted(table, positions):
 
 INSTRUCTIONS = {
     "vpdpbusd": lambda total, unsigned, signed: total + pair_sums(pair_sums(unsigned.cast(I32) * signed.cast(I32))),
+    "vpdpwssd": lambda total, a, b: total + pair_sums(a.cast(I32) * b.cast(I32)),
     "pmaddubs": _saturated_pairs,
     "pmaddw": lambda a, b: pair_sums(a.cast(I32) * b.cast(I32)),
     "permvar": _permuted,

@@ -6,23 +6,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from clika_core.backend import Array
 from clika_core.loops import Dim, Loop, Store, Strides, View, const, dims, load
+from clika_cpu.jit.steps.short_rows import ROW_NORM, Runs, ShortRowsStep
 
 
 class Operands:
     def __init__(self) -> None:
-        self._loops: list[Loop] = []
+        self._pending: list[Loop | ShortRowsStep] = []
+        self._records: dict[tuple[View, Runs, bytes | None, int], View] = {}
         self._copies: dict[tuple[View, int, bool], View] = {}
 
-    def take_loops(self) -> list[Loop]:
+    def take_pending(self) -> list[Loop | ShortRowsStep]:
         """The copies asked for since the last call, which must run before the step that asked."""
-        loops, self._loops = self._loops, []
-        return loops
+        pending, self._pending = self._pending, []
+        return pending
+
+    def in_shorts(self, view: View, runs: Runs, gains: Array | None = None, norm: int = ROW_NORM) -> View:
+        """The records of int16 for a view of the shape [batch, rows, depth]."""
+        key = view, runs, None if gains is None else gains.tobytes(), norm
+        if key not in self._records:
+            step = ShortRowsStep.of(self.contiguous(view), runs, None if gains is None else View.of(gains), norm)
+            self._pending.append(step)
+            self._records[key] = step.records
+        return self._records[key]
 
     def zeros(self, dtype: np.dtype, shape: Sequence[Dim]) -> View:
         """Memory that the step may write, cleared before each run of it."""
         view = View.new(dtype, shape)
-        self._loops.append(Loop(shape=tuple(shape), stores=(Store(view, const(0, dtype)),)))
+        self._pending.append(Loop(shape=tuple(shape), stores=(Store(view, const(0, dtype)),)))
         return view
 
     def contiguous(self, view: View, axis: int = -1, *, dense: bool = False) -> View:
@@ -38,7 +50,7 @@ class Operands:
             shape = [factor.extent if in_full or factor.stride != 0 else 1 for in_full, factor in factors]
             source = Strides.of(shape, [factor.stride for _, factor in factors], view.strides.offset)
             copy = View.new(view.dtype, shape)
-            self._loops.append(Loop(shape=tuple(shape), stores=(Store(copy, load(view.through(source))),)))
+            self._pending.append(Loop(shape=tuple(shape), stores=(Store(copy, load(view.through(source))),)))
             spread = copy.strides.broadcast([factor.extent for _, factor in factors])
             whole = spread.reshape([view.shape[i] for i in order])
             self._copies[key] = copy.through(whole and whole.transpose([order.index(i) for i in range(len(order))]))
@@ -58,8 +70,8 @@ class Operands:
         def shifted(extents: Sequence[Dim], corner: Sequence[Dim]) -> View:
             return whole.through(Strides.of(extents, steps, sum(a * b for a, b in zip(corner, steps, strict=True))))
 
-        self._loops.append(Loop(shape=shape, stores=(Store(whole, const(fill, view.dtype)),)))
-        self._loops.append(Loop(shape=view.shape, stores=(Store(shifted(view.shape, starts), load(view)),)))
+        self._pending.append(Loop(shape=shape, stores=(Store(whole, const(fill, view.dtype)),)))
+        self._pending.append(Loop(shape=view.shape, stores=(Store(shifted(view.shape, starts), load(view)),)))
         return shifted(shape, [start - amount for start, amount in zip(starts, before, strict=True)])
 
     def in_words(self, view: View, groups: int) -> View:

@@ -50,9 +50,9 @@ def panels(
         if dtype == BF16 and depth_group == 1:
             _pair_vectors(source, target[..., 0], lanes)
         else:
-            _lay_out(source, target)
+            lay_out(source, target)
 
-    _in_parallel(fill, groups * count, threads if weights.nbytes >= SHARED_BYTES else 1)
+    fill_panels(fill, groups * count, weights.nbytes, threads)
     return packed.reshape(-1)
 
 
@@ -87,9 +87,9 @@ def byte_panels(
     return packed, dense(np.append(starts, records), device, I32)
 
 
-def _in_parallel(fill: Callable[[int], None], count: int, threads: int) -> None:
+def fill_panels(fill: Callable[[int], None], count: int, size: int, threads: int) -> None:
     """Most of the time goes to the first touch of each page, so each thread takes a run of panels of its own."""
-    runs = min(usable_threads(threads), MAX_THREADS, count)
+    runs = min(usable_threads(threads) if size >= SHARED_BYTES else 1, MAX_THREADS, count)
     left = set(range(runs))
 
     def fill_run(run: int) -> None:
@@ -127,7 +127,7 @@ def narrowest(weights: Array) -> np.dtype:
         return F16 if all(np.array_equal(piece.astype(F16), piece) for piece in pieces) else F32
 
 
-def _lay_out(source: Array, panel: Array) -> None:
+def lay_out(source: Array, panel: Array) -> None:
     """[..., depth, columns] into [..., steps, width, neighbours along the depth]."""
     group = panel.shape[-1]
     for phase in range(group):
@@ -162,9 +162,9 @@ def winograd(
     def fill(serial: int) -> None:
         panel, first = packed[serial], serial * width
         part = weights[..., first : first + width].astype(np.float64, order="C").reshape(matrix.shape[1], -1)
-        _lay_out((matrix @ part).reshape(len(matrix), channels, -1), panel)
+        lay_out((matrix @ part).reshape(len(matrix), channels, -1), panel)
 
-    _in_parallel(fill, len(packed), threads if packed.nbytes >= SHARED_BYTES else 1)
+    fill_panels(fill, len(packed), packed.nbytes, threads)
     return packed.reshape(-1)
 
 

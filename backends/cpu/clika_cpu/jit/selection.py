@@ -48,6 +48,7 @@ from clika_cpu.jit.low_bit.lowering import LowBitMatMul
 from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
 from clika_cpu.jit.regions import branch_entries, repeat_entries
+from clika_cpu.jit.short_products import ShortProducts
 from clika_cpu.jit.steps.attention import AttentionStep
 from clika_cpu.jit.steps.forest import forest_step
 from clika_cpu.jit.steps.gemm import GemmStep, choose_vectors, prefers_dots
@@ -56,6 +57,7 @@ from clika_cpu.jit.steps.pixels import Pixels
 from clika_cpu.jit.steps.recurrent import Recurrence
 from clika_cpu.jit.steps.routing import Routing
 from clika_cpu.jit.steps.running_totals import RunningTotal
+from clika_cpu.jit.steps.short_rows import ShortRowsStep
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles, product_type
 from clika_cpu.jit.steps.winograd_fallback import TiledInput
@@ -77,9 +79,13 @@ class Selector:
         self._partition, self._first_mergeable = partition, 0
         self._target, self._weights, self._threads = target, partition.weights, partition.options.threads or 1
         self._operands = Operands()
+        in_shorts = partition.options.precision == "tf32" and target.has_quick_shorts
+        self._shorts = ShortProducts(target, self._weights, self._operands, self._threads) if in_shorts else None
         #: All products of one input share its rounding to int8.
         self._roundings: dict[tuple[View, RecordFormat], ByteRowsStep] = {}
-        tables = TiedTables(kernels, self._matmul, lambda kernel: kernel.panels(self._weights, target), target.lanes)
+        # A lookup cannot read panels whose weights are rounded.
+        exact = [kernel for kernel in kernels if not (in_shorts and isinstance(kernel, MatMul))]
+        tables = TiedTables(exact, self._matmul, lambda kernel: kernel.panels(self._weights, target), target.lanes)
         for kernel in kernels:
             if isinstance(kernel, Branch | Repeat):
                 self._add_region(kernel)
@@ -113,9 +119,7 @@ class Selector:
         chosen = choices[type(kernel)](kernel)
         step, *followers = chosen if isinstance(chosen, list) else [chosen]
         entry = Entry([step], kernel.nodes, kernel.flops, _bytes_moved(kernel, step))
-        self.entries += [
-            Entry([loop_step(loop)], kernel.nodes, 0, _bytes_moved(loop)) for loop in self._operands.take_loops()
-        ]
+        self.entries += [_preparing(copy, kernel) for copy in self._operands.take_pending()]
         if len(self.entries) > self._first_mergeable and (both := merged(self.entries[-1], entry)):
             self.entries[-1] = both
         else:
@@ -151,6 +155,8 @@ class Selector:
         return self._with_packed(step, kernel.weights, experts.experts)
 
     def _gemm(self, kernel: LoopKernel, a: View, b: View, weights: Array | None, pixels: Pixels | None) -> GemmStep:
+        if self._shorts and weights is not None and (rounded := self._shorts.product(kernel, a, weights, pixels)):
+            return rounded
         groups, taps = (pixels.groups, pixels.taps) if pixels else (1, 1)
         depth, (_, rows, columns) = a.shape[-1] // groups, kernel.shape
         may_dot = weights is not None and a.dtype == F32 and a.strides.stride(-1) == 1
@@ -278,7 +284,15 @@ class Selector:
         if self._partition.has_state or kernel.sink is not None or (products == F32 and saves_work(kernel, visibility)):
             return decoder_steps(kernel, (q, k, v), visibility, self._target)
         turned = rewrite(score, turn)
-        return AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)
+        step = AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)
+        return (self._shorts and self._shorts.attention(step)) or step
+
+
+def _preparing(copy: Loop | ShortRowsStep, kernel: LoopKernel) -> Entry:
+    if isinstance(copy, Loop):
+        return Entry([loop_step(copy)], kernel.nodes, 0, _bytes_moved(copy))
+    size = sum(dims.product(view.shape) * view.dtype.itemsize for view in (copy.x, copy.records))
+    return Entry([copy], kernel.nodes, 0, size)
 
 
 def _with_offset_added(stores: tuple[Store, ...], weights: Array, offset: int) -> tuple[Store, ...]:

@@ -66,6 +66,11 @@ class Target:
     def has_bf16_dot(self) -> bool:
         return self.is_avx512 and self.has("avx512bf16")
 
+    @property
+    def has_quick_shorts(self) -> bool:
+        """Whether int16 multiplies faster than float32. Without VNNI, AVX-512 has no port left for the additions."""
+        return self.is_x86 and (self.has_byte_dot or not self.is_avx512)
+
     def with_precision(self, precision: str) -> Target:
         is_narrow = precision == "bf16" and self.has_bf16_dot
         return attrs.evolve(self, product_type=np.dtype(ml_dtypes.bfloat16) if is_narrow else _FLOAT)

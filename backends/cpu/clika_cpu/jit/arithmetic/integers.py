@@ -28,6 +28,9 @@ class Integers(Arithmetic):
 class ShortPairs(Integers):
     """x86's `vpdpwssd`, or without VNNI `vpmaddwd` and an addition."""
 
+    def heights(self, target: Target) -> dict[int, int]:
+        return {2: 6, 1: 10} if target.registers == 16 and not target.has_byte_dot else super().heights(target)
+
     def multiply_add(self, row: Value, column: Value, total: Value) -> Value:
         f, left, right = total.f, row.bits_as(I16), column.bits_as(I16)
         if f.target.has_byte_dot:

@@ -13,6 +13,7 @@ from clika_cpu.jit.low_bit.byte_rows import ByteRowsStep
 from clika_cpu.jit.low_bit.float_product import FloatProductStep
 from clika_cpu.jit.steps.gemm import GemmStep
 from clika_cpu.jit.steps.loops import LoopStep
+from clika_cpu.jit.steps.short_rows import ShortRowsStep
 
 
 def row_symbols(entries: Sequence[Entry]) -> list[str]:
@@ -58,6 +59,8 @@ class _Rows:
     def fit(self, step: Step) -> bool:
         if isinstance(step, ByteRowsStep):
             return self._has_only_rows(step) and self._fits(step.x.strides, step.x.buffer, 0)
+        if isinstance(step, ShortRowsStep):
+            return self._has_only_rows(step) and all(self._fits(x.strides, x.buffer, 1) for x in (step.x, step.records))
         if not (isinstance(step, LoopStep) or _is_weight_product(step)) or not self._has_only_rows(step):
             return False
         assert isinstance(step, LoopStep | GemmStep | ByteProductStep | FloatProductStep)

@@ -12,11 +12,13 @@ import attrs
 import numpy as np
 
 from clika_core.loops import Expr, Shape, Store, View, accumulator, dims
+from clika_cpu.jit.arithmetic.family import Arithmetic
 from clika_cpu.jit.arithmetic.floats import as_words, float_arithmetic
 from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.function import Variable
 from clika_cpu.jit.codegen.step_function import Point, Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import BF16, F32, Index, Pointer, Value
+from clika_cpu.jit.steps.lookahead import fetch_for_epilogue, fetch_row
 from clika_cpu.jit.steps.microkernel import Tile, row_tiles, streamed
 
 # A block of scores shares the first-level cache with the queries and the running results.
@@ -46,15 +48,16 @@ class AttentionStep(Step):
         return "attention" if self.products == F32 else f"attention.{self.products}"
 
     def emit(self, k: StepFunction) -> None:
-        _Emitter(self, k).emit()
+        AttentionEmitter(self, k, float_arithmetic(self.products, self.products)).emit()
 
 
-class _Emitter:
-    def __init__(self, step: AttentionStep, k: StepFunction) -> None:
-        self.step, self.k, self.lanes = step, k, k.target.lanes
-        self.arithmetic = float_arithmetic(step.products, step.products)
+class AttentionEmitter:
+    def __init__(self, step: AttentionStep, k: StepFunction, arithmetic: Arithmetic) -> None:
+        self.step, self.k, self.lanes, self.arithmetic = step, k, k.target.lanes, arithmetic
         self.group, heights = self.arithmetic.group, self.arithmetic.heights(k.target)
         self.vectors = next(iter(heights))
+        #: The queries, keys and values that the products read.
+        self.sources = step.q, step.k, step.v
         self.queries, self.keys = k.dim(step.shape[1]), k.dim(step.k.shape[1])
         depth, value_depth = dims.static(step.k.shape[2]), dims.static(step.v.shape[2])
         self.depth, self.value_depth = depth, value_depth
@@ -64,7 +67,7 @@ class _Emitter:
         overhang = max(heights.values())
         self.scores = k.scratch(F32, max((BLOCK_KEYS + overhang) * width, FEW_BLOCK_KEYS))
         self.results = k.scratch(F32, (value_depth + self.lanes) * width)
-        # A block's keys, and then its values, for products in bfloat16.
+        # A block's keys, and then its values, for products in 16 bits.
         self.rounded = k.scratch(BF16, BLOCK_KEYS * _whole(max(depth, value_depth), self.lanes))
 
     def emit(self) -> None:
@@ -101,6 +104,7 @@ class _Emitter:
             self._multiply_keys(start, keys, vectors)
             before = [peak.get() for peak in peaks]
             for key in k.loop(0, keys):
+                self._fetch_ahead(first, start + key, width)
                 for j, (peak, mask) in enumerate(zip(peaks, masks, strict=True)):
                     place = self.scores + (key * width + j * lanes)
                     known = {accumulator(F32): place.load(lanes)}
@@ -110,11 +114,23 @@ class _Emitter:
             fading = [functions.exp_of_negative(old - peak.get()) for old, peak in zip(before, peaks, strict=True)]
             for total, factor in zip(totals, fading, strict=True):
                 total.set(total.get() * factor)
-            self._weigh(keys, [peak.get() for peak in peaks], totals)
+            self._weigh(start, keys, [peak.get() for peak in peaks], totals)
             self._multiply_values(start, keys, [self._guarded(factor) for factor in fading])
         for j, total in enumerate(totals):
             (self.scores + j * lanes).store(total.get())
         self._finish_block(first, count, width)
+
+    def _fetch_ahead(self, first: Index, key: Index, width: int) -> None:
+        """A head's rows are short and lie far apart, so the processor does not foresee them."""
+        k, (queries, *keys_and_values) = self.k, self.sources
+        later = key + k.min(self.keys, BLOCK_KEYS)
+        is_past = later >= self.keys
+        for view in keys_and_values:
+            place = k.select(is_past, self.batch + 1, self.batch), k.select(is_past, later - self.keys, later)
+            fetch_row(k, view, place, dims.static(view.shape[2]))
+        with k.when(key < width):
+            fetch_row(k, queries, [self.batch + 1, first + key], dims.static(queries.shape[2]))
+            fetch_for_epilogue(k, self.step.stores, [self.batch, first + key, 0], self.value_depth)
 
     def _turn_queries(self, first: Index, count: Index, vectors: int) -> None:
         k, lanes, group = self.k, self.lanes, self.group
@@ -145,7 +161,7 @@ class _Emitter:
             tile.accumulate(ceildiv(self.depth, self.group), rows, self.group, columns)
             tile.store(self.scores + key * width, width)
 
-    def _weigh(self, keys: Index, peaks: Sequence[Value], totals: Sequence[Variable]) -> None:
+    def _weigh(self, start: Index, keys: Index, peaks: Sequence[Value], totals: Sequence[Variable]) -> None:
         """Turn the scores into weights, in place."""
         k, lanes, width = self.k, self.lanes, len(peaks) * self.lanes
         for j in range(len(peaks)) if self.group > 1 else ():

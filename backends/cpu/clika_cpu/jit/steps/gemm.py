@@ -13,11 +13,21 @@ from clika_cpu.jit.arithmetic.floats import DepthDots
 from clika_cpu.jit.codegen import operations
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv, finish
 from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
-from clika_cpu.jit.steps.lookahead import Lookahead
-from clika_cpu.jit.steps.microkernel import FEW_STEPS, Columns, Tile, panel_columns, panel_vectors, row_tiles, streamed
+from clika_cpu.jit.steps.lookahead import Lookahead, fetch_for_epilogue
+from clika_cpu.jit.steps.microkernel import (
+    FEW_STEPS,
+    Columns,
+    Tile,
+    panel_columns,
+    panel_vectors,
+    row_tiles,
+    streamed,
+)
 from clika_cpu.jit.steps.pixels import Pixels, PixelTable
 from clika_cpu.jit.steps.routing import SEGMENT_ROWS, Segments
-from clika_cpu.jit.steps.streams import count_parts, fetch_ahead, rounds
+from clika_cpu.jit.steps.short_rows import Runs
+from clika_cpu.jit.steps.short_tile import ShortTile
+from clika_cpu.jit.steps.streams import SideBySide, count_parts, rounds
 from clika_cpu.jit.subnormals import LIFT, SMALLEST_NORMAL
 from clika_cpu.jit.target import Target
 
@@ -32,6 +42,8 @@ BLOCK_ROWS, FEWEST_ROWS, BLOCK_BYTES = 240, 64, 448 << 10
 BLOCK_POINTERS = 1 << 16
 # Weights up to this size stay in cache as a whole, so one task takes its rows through all of them.
 RESIDENT_BYTES = 160 << 10
+# More results than this do not fit the second-level cache, so the epilogue's memory is fetched ahead.
+FAR_RESULTS = 1 << 19
 # A short tap is written out, and LLVM then spills the loads of any more rows than this.
 SHORT_TAP_ROWS = 8
 # From this many columns on, a product of few rows is worth spreading over the threads by its panels.
@@ -86,6 +98,8 @@ class GemmStep(Step):
     #: Whether a sum of lifted weights that would be subnormal becomes zero.
     flushes: bool = False
     experts: Segments | None = None
+    #: If given, the depth of `a` and `b` consists of records of int16.
+    runs: Runs | None = None
 
     @property
     def is_narrow(self) -> bool:
@@ -124,18 +138,22 @@ class _Emitter:
         self.block_rows = SEGMENT_ROWS if step.experts else max(rows // self.height, 1) * self.height
         #: What tasks cut at multiples of the height. An expert's rows may be any number.
         self.all_rows = None if step.experts else self.rows
-        self.sums = k.scratch(arithmetic.sums, self.block_rows * self.width)
+        self.sums = k.scratch(F32 if step.runs else arithmetic.sums, self.block_rows * self.width)
         self.table = k.scratch(I64, self.block_rows)
         self.pixel_table = PixelTable(k, step.pixels, step.a, self.block_rows) if step.pixels else None
+        self.results_are_far = self.rows * self.columns > FAR_RESULTS
         self._cut_depth()
 
     def _cut_depth(self) -> None:
         """A segment is one tap's depth, or an equal piece of it. A pass adds as many segments as stay in cache."""
         step_bytes = self.step_elements * self.step.b.dtype.itemsize
         most, self.pieces, self.pass_segments = PANEL_BYTES // step_bytes, 1, self.taps
+        if self.step.runs:
+            self.pieces, self.pass_segments = self.step.runs.count, self.taps * self.step.runs.count
         if isinstance(self.steps, int) and self.steps * self.taps > 1.5 * most and not self.step.is_narrow:
-            least = -(-self.steps // most)
-            self.pieces = next((n for n in range(least, 3 * least) if self.steps % n == 0), 1)
+            if not self.step.runs:
+                least = -(-self.steps // most)
+                self.pieces = next((n for n in range(least, 3 * least) if self.steps % n == 0), 1)
             passes = -(-self.steps * self.taps // most)
             self.pass_segments = -(-self.taps * self.pieces // passes)
         self.segments, self.segment_steps = self.taps * self.pieces, self.steps // self.pieces
@@ -178,31 +196,29 @@ class _Emitter:
             self._panel(batch, group, sweep * each + panel, first, end - first, prefetch)
 
     def _may_stream(self) -> bool:
-        """Whether this may be a plain product of a single row of floats."""
+        """Whether this may be a plain product of a single row, with float32 sums."""
         step = self.step
-        is_plain = step.a.dtype == F32 and not (step.pixels or step.is_narrow or step.lifted)
+        is_plain = (step.a.dtype == F32 or step.runs is not None) and not (step.pixels or step.is_narrow or step.lifted)
         return is_plain and (not isinstance(self.rows, int) or self.rows == 1)
 
     def _single_row(self, size: Index, cycles: Index) -> None:
         """One tile spans several panels, which gives it more streams, and enough sums to hide their latency."""
         k, step = self.k, self.step
-        streams, parts = (
-            min(STREAMS, k.target.registers // 2 // step.vectors),
-            count_parts(k, self.panels, size, cycles),
-        )
+        streams = min(STREAMS, k.target.registers // 2 // step.vectors)
+        parts, vectors = count_parts(k, self.panels, size, cycles), streams * step.vectors
         (part,) = k.task([parts], cycles)
         for turn in rounds(k, self.panels, part, parts, streams):
             starts = [k.start(step.b) + panel * self.panel_elements for panel in turn.padded(streams)]
-            tile, columns = Tile(k, self.arithmetic, 1, streams * step.vectors), self._side_by_side(starts)
-            row, stride = k.at(step.a, 0, 0), self._depth_stride()
-            whole = self.steps - self.steps % 2
-            for first in k.loop(0, whole, 2):
-                for start in starts:
-                    fetch_ahead(start + first * self.step_elements, 2 * self.step_elements * step.b.dtype.itemsize)
-                tile.add(first, 2, [row], stride, columns)
-            for last in k.loop(whole, self.steps):
-                tile.add(last, 1, [row], stride, columns)
-            tile.store(self.sums, self.width)
+            ahead = SideBySide(starts, self.step_elements * step.b.dtype.itemsize)
+            if step.runs:
+                for run in k.loop(0, self.segments):
+                    columns = self._side_by_side([s + run * self.segment_steps * self.step_elements for s in starts])
+                    tile = ShortTile(k, self._rows(0, 0, 0, 1, run)[0], columns, vectors, step.runs.length)
+                    tile.add_product(self.sums, self.width, run > 0, ahead)
+            else:
+                row, columns = Tile(k, self.arithmetic, 1, vectors), self._side_by_side(starts)
+                row.accumulate(self.steps, [k.at(step.a, 0, 0)], self._depth_stride(), columns, ahead)
+                row.store(self.sums, self.width)
             for stream in k.loop(0, turn.count):
                 panel = turn.panel(stream)
                 self._finish(self.sums + stream * self.width, 0, panel, panel * self.width, 0, 1)
@@ -228,16 +244,27 @@ class _Emitter:
             for top in k.loop(0, count, self.height):
                 tall = k.min(count - top, self.height)
                 sums = self.sums if self.is_one_pass else self.sums + top * self.width
+                for is_far in k.cases(self.results_are_far):
+                    for row in k.loop(0, k.select(end >= self.segments, tall, 0)) if is_far else ():
+                        fetch_for_epilogue(k, step.stores, [batch, first + top + row, column], self.width)
                 for row, height in row_tiles(k, tall, self.height, self.all_rows):
+                    place = sums + row * self.width
+                    if step.runs:
+                        for segment in k.loop(begin, end):
+                            records, _ = self._rows(batch, first, top + row, height, segment)
+                            columns = self._columns(weights, panel, segment)
+                            short = ShortTile(k, records, columns, step.vectors, step.runs.length)
+                            short.add_product(place, self.width, segment > 0, ahead)
+                        continue
                     tile = Tile(k, self.arithmetic, height, step.vectors)
                     for is_continued in k.cases(begin > 0):
                         if is_continued:
-                            tile.load(sums + row * self.width, self.width)
+                            tile.load(place, self.width)
                     for segment in k.loop(begin, end):
                         rows, stride = self._rows(batch, first, top + row, height, segment)
                         tile.accumulate(self.segment_steps, rows, stride, self._columns(weights, panel, segment), ahead)
                         self._add_excess(tile, rows, stride, group * self.panels + panel, segment)
-                    tile.store(sums + row * self.width, self.width)
+                    tile.store(place, self.width)
                 with k.when(end >= self.segments):
                     for row in k.loop(0, tall) if step.lifted else ():
                         self._undo_lift(sums + row * self.width, batch, first, top + row, weights)

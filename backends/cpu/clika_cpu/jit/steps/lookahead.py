@@ -1,13 +1,30 @@
-"""Fetches weights from memory while the register tiles work on earlier ones."""
+"""Fetches from memory what will soon be needed, while the register tiles work."""
 
 from __future__ import annotations
 
-from clika_cpu.jit.codegen.step_function import ceildiv
+from collections.abc import Sequence
+
+from clika_core.loops import Store, View, walk
+from clika_cpu.jit.codegen.step_function import StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import U8, Index, Pointer
 
 CACHE_LINE = 64
 #: How far a lone tile fetches ahead of itself, in bytes.
 LONE_DISTANCE = 4096
+
+
+def fetch_row(k: StepFunction, view: View, coordinates: Sequence[Index], length: int, level: int = 2) -> None:
+    """`length` neighbouring elements. The coordinates may be out of bounds."""
+    for line in range(0, length * view.dtype.itemsize, CACHE_LINE):
+        (k.at(view, *coordinates).to(U8) + line).prefetch(level)
+
+
+def fetch_for_epilogue(k: StepFunction, stores: Sequence[Store], coordinates: Sequence[Index], length: int) -> None:
+    """What the stores read and write for a piece of one row, given as [batch, row, first column]."""
+    loaded = (part.view for part in walk(store.value for store in stores))
+    for view in dict.fromkeys([*(store.target for store in stores), *filter(None, loaded)]):
+        if view.strides.varies(1) and view.strides.varies(2) and view.strides.axes[2][-1].stride == 1:
+            fetch_row(k, view, coordinates, length, level=1)
 
 
 class Lookahead:

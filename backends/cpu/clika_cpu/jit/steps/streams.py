@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -46,6 +46,19 @@ def rounds(k: StepFunction, panels: Index, part: Index, parts: Index, streams: i
     spacing = ceildiv(end - begin, streams)
     for first in k.loop(begin, begin + spacing):
         yield Round(k, first, ceildiv(end - first, spacing), spacing)
+
+
+class SideBySide:
+    """Fetches ahead in several streams, each of which moves on by `step_bytes` for a step along the depth."""
+
+    def __init__(self, starts: Sequence[Pointer], step_bytes: int) -> None:
+        self._starts, self._step_bytes, self._done = starts, step_bytes, starts[0].f.variable(0)
+
+    def advance(self, steps: int) -> None:
+        done = self._done.get()
+        for start in self._starts:
+            fetch_ahead(start.to(U8) + done, steps * self._step_bytes)
+        self._done.set(done + steps * self._step_bytes)
 
 
 def fetch_ahead(place: Pointer, size: int, slower: int = 1) -> None:
