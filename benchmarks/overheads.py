@@ -1,6 +1,6 @@
-"""Time what surrounds the kernels, at one thread: python overheads.py [loop] [append] [bound]
+"""Time what surrounds the kernels, at one thread: python overheads.py [loop] [append] [bound] [padding]
 
-Each figure is a speed-up: over ONNX Runtime for `loop` and `append`, and over clika's own unbound run for `bound`.
+Each figure is a speed-up: over ONNX Runtime, or for `bound` over clika's own unbound run.
 The exit status is 1 if a figure is under its goal, or if an answer differs.
 """
 
@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import onnx.parser
-from compare import distance, onnxruntime
+from compare import ZOO, distance, onnxruntime
 
 import clika_core as clika
 
@@ -81,8 +81,20 @@ def bound():
     return speed_up(lambda: graph.run(given), lambda: graph.run(given, buffers), calls=100)
 
 
+def padding():
+    """MiniLM on 32 texts of 8 to 128 tokens, most of them short, padded to the longest."""
+    path = str(ZOO / "minilm/model.onnx")
+    lengths = np.append(np.random.default_rng(0).lognormal(3.6, 0.6, 31).clip(8, 128).astype(int), 128)
+    mask = (np.arange(128) < lengths[:, None]).astype(np.int64)
+    ids = rng.integers(1000, 29000, mask.shape) * mask
+    feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+    peer, graph = onnxruntime(path, 1, "cpu"), clika.load(path, threads=1, padding_mask="attention_mask")
+    is_real = mask[..., None].astype(np.float32)
+    return speed_up(lambda: [peer(feeds)[0] * is_real], lambda: graph.run(feeds))
+
+
 #: Each with the least speed-up that passes.
-TASKS = {"loop": (loop, 3.0), "append": (append, 1.0), "bound": (bound, 0.5)}
+TASKS = {"loop": (loop, 3.0), "append": (append, 1.0), "bound": (bound, 0.5), "padding": (padding, 4.5)}
 
 
 def main():

@@ -75,6 +75,11 @@ def _known_precision(_: object, field: "attrs.Attribute[Any]", value: object) ->
         raise invalid(f"{field.name} must be one of {', '.join(PRECISIONS)}, not {value!r}")
 
 
+def _a_name(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if value is not None and not isinstance(value, str):
+        raise invalid(f"{field.name} must be the name of an input, not {value!r}")
+
+
 def _names(value: str | Sequence[str] | None) -> tuple[str, ...] | None:
     return None if value is None else (value,) if isinstance(value, str) else tuple(value)
 
@@ -97,6 +102,9 @@ class CompileOptions:
       RESOURCE_EXHAUSTED.
     - `last_position`: names of outputs of the shape [..., positions, width]. Only their last position is computed, so
       they have the shape [..., 1, width].
+    - `padding_mask`: the name of an input of the shape [texts, positions], which is 0 at padding that no real token
+      depends on. Padded positions are then not computed, and are zero in the outputs. A model that visibly mixes
+      positions other than under that mask is INVALID_ARGUMENT.
     """
 
     sample_inputs: Mapping[str, Any] | Sequence[Any] | None = attrs.field(default=None, eq=False)
@@ -107,6 +115,7 @@ class CompileOptions:
     outputs: tuple[str, ...] | None = attrs.field(default=None, converter=_names)
     memory_limit: int | None = attrs.field(default=None, validator=_positive)
     last_position: tuple[str, ...] | None = attrs.field(default=None, converter=_names)
+    padding_mask: str | None = attrs.field(default=None, validator=_a_name)
 
 
 @attrs.frozen(kw_only=True)

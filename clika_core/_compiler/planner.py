@@ -10,6 +10,7 @@ from clika_core._compiler.empty_rows import describe_rows
 from clika_core._compiler.flat import Scope
 from clika_core._compiler.half.placement import in_float32
 from clika_core._compiler.low_bit import join_low_bit_products
+from clika_core._compiler.padding.packing import skip_padding
 from clika_core._compiler.pipeline import Hints, Job, compile_plan, unrunnable_nodes
 from clika_core._compiler.pooling import with_growth
 from clika_core._compiler.toolchain import Toolchain
@@ -41,12 +42,15 @@ class Planner:
         graph = scope.convert(model.graph, overridden)
         for node in graph.nodes:
             node.precedence = precedences.get(node.index, 0)
+        assigner = toolchain.assigner
+        if (mask := toolchain.options.padding_mask) is not None:
+            # Only the host can count the real tokens without a wait in mid-run.
+            skip_padding(graph, mask, packs=assigner.device.is_host and not all_values)
         if all_values:
             values = (scope.values.get(value) for node in model.graph for value in node.outputs)
             graph.outputs += [value for value in values if value is not None and value.constant is None]
         self.output_names = [value.name for value in graph.outputs]
         self._declared = list(graph.input_specs)
-        assigner = toolchain.assigner
         if assigner.device.is_host:
             join_low_bit_products(graph)
         graph = in_float32(graph, assigner)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeGuard
+
+import attrs
 
 from clika_core._compiler.lowering.attention import attention_of
 from clika_core._compiler.ordering import schedule
 from clika_core._ir import dims
 from clika_core._ir.dims import Dim
-from clika_core._ir.loops.expressions import Expr, NotAView, load, rewrite, walk
-from clika_core._ir.loops.kernels import Loop, LoopKernel, MatMul, Store, strides_in
+from clika_core._ir.loops.expressions import Expr, NotAView, load, restride, rewrite, walk
+from clika_core._ir.loops.kernels import Attention, Loop, LoopKernel, MatMul, Store, strides_in
 from clika_core._ir.loops.views import Axis, Buffer, Strides, View, coalesce
 
 # The widest vector that an epilogue must be able to load and store in one piece.
@@ -19,9 +23,12 @@ MAX_STORES = 4
 MAX_EPILOGUE = 120
 
 
-def fuse(kernels: Sequence[LoopKernel], outputs: set[Buffer], *, with_sinks: bool = False) -> list[LoopKernel]:
+def fuse(kernels: Sequence[LoopKernel], outputs: set[Buffer], *, for_decoders: bool = False) -> list[LoopKernel]:
     fused = _prune(_fuse_epilogues(_prune(kernels, outputs)), outputs)
-    fused = _prune(_fuse_attention(fused, outputs, with_sinks), outputs)
+    fused = _prune(_fuse_attention(fused, outputs, with_sinks=for_decoders), outputs)
+    if for_decoders and any(map(_skips_keys, fused)):
+        private = _private_buffers(fused, outputs)
+        fused = _prune([_with_lookups(kernel, private) if _skips_keys(kernel) else kernel for kernel in fused], outputs)
     return _by_precedence(fused) if any(kernel.precedence for kernel in fused) else fused
 
 
@@ -112,17 +119,55 @@ def _in_memory_order(strides: Strides) -> tuple[list[Dim], list[int], Axis]:
     return [factor.extent for factor in factors], order, coalesce(factors[i] for i in order)
 
 
-def _fuse_attention(kernels: Sequence[LoopKernel], outputs: set[Buffer], with_sinks: bool) -> list[LoopKernel]:
+def _private_buffers(kernels: Sequence[LoopKernel], outputs: set[Buffer]) -> dict[Buffer, LoopKernel]:
+    """The writer of each buffer that one kernel alone reads, if it writes nothing else."""
     readers = Counter(buffer for kernel in kernels for buffer in {view.buffer for view in kernel.reads()})
     writers = Counter(store.target.buffer for kernel in kernels for store in kernel.stores)
-    private = {
+    return {
         buffer: kernel
         for kernel in kernels
         if len(kernel.stores) == 1
         and (buffer := kernel.stores[0].target.buffer) not in outputs
         and readers[buffer] == writers[buffer] == 1
     }
+
+
+def _fuse_attention(kernels: Sequence[LoopKernel], outputs: set[Buffer], *, with_sinks: bool) -> list[LoopKernel]:
+    private = _private_buffers(kernels, outputs)
     return [(isinstance(kernel, MatMul) and attention_of(kernel, private, with_sinks)) or kernel for kernel in kernels]
+
+
+def _skips_keys(kernel: LoopKernel) -> TypeGuard[Attention]:
+    score = kernel.score if isinstance(kernel, Attention) else None
+    return (
+        score is not None
+        and score.op == "select"
+        and score.args[2].op == "const"
+        and score.args[2].payload == -math.inf
+    )
+
+
+def _with_lookups(attention: Attention, private: Mapping[Buffer, LoopKernel]) -> Attention:
+    """Rows that were gathered only for this attention are read from where they lie. It may skip most of them."""
+    operands = (_gathered_rows(view, private.get(view.buffer)) or (view, None) for view in attention.operands())
+    (q, k, v), lookups = zip(*operands, strict=True)
+    return attrs.evolve(attention, q=q, k=k, v=v, lookups=lookups)
+
+
+def _gathered_rows(operand: View, writer: LoopKernel | None) -> tuple[View, Expr] | None:
+    """The view that the writer gathers from, and each row's offset in it, both in the operand's coordinates."""
+    if not isinstance(writer, Loop) or writer.reduced:
+        return None
+    (store,) = writer.stores
+    if store.value.op != "load" or not store.value.args or (change := _onto(store.target, operand)) is None:
+        return None
+    try:
+        moved = restride(store.value, change)
+    except NotAView:
+        return None
+    source, (offset,) = moved.payload, moved.args
+    is_by_rows = not any(part.strides is not None and part.strides.varies(2) for part in walk([offset]))
+    return (source, offset) if is_by_rows and source.strides.stride(2) == 1 and not source.strides.varies(1) else None
 
 
 def _by_precedence(kernels: Sequence[LoopKernel]) -> list[LoopKernel]:

@@ -47,7 +47,7 @@ class Lowerer:
     lowering is a `Kernel` whose function is written like an operator's `lower`, and whose `family` is like `fuses_as`.
 
     With `for_decoders`, kernels may write into a partition's input, which is how a state's caches grow in place, and
-    an `Attention` kernel may have a `sink`.
+    an `Attention` kernel may have a `sink` and `lookups`.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class _Lowering:
             if self._outputs.get(value) != view:  # A body may give an input, a constant, or one value twice.
                 self._builder.kernels.append(Loop(shape=view.shape, stores=(Store(view, self._tensor(value).expr),)))
         needed = {view.buffer for _, view in self._targets} | self._builder.cache_buffers
-        return fusion.fuse(self._builder.kernels, needed, with_sinks=self._builder.fuses_sinks)
+        return fusion.fuse(self._builder.kernels, needed, for_decoders=self._builder.fuses_sinks)
 
     def _family(self, node: Node) -> str:
         entry = self._lowering_of(node)

@@ -146,7 +146,8 @@ class Attention(LoopKernel):
 
     `q`, `k` and `v` are [batch, length, depth], with one stride along the last two. `score` is an expression of
     the accumulator over [batch, queries, keys]. With `nan_to_zero`, a row whose softmax is NaN gives zeros.
-    A `sink` is the score of one more key, whose value is zero. Only a backend that asks for it gets one.
+    A `sink` is the score of one more key, whose value is zero. `lookups` has an int64 expression or None
+    for each of `q`, `k` and `v`: a further offset for each of its rows. Only a backend that asks gets either.
     """
 
     q: View
@@ -155,6 +156,7 @@ class Attention(LoopKernel):
     score: Expr
     nan_to_zero: bool
     sink: Expr | None = None
+    lookups: tuple[Expr | None, ...] = (None, None, None)
 
     @property
     def flops(self) -> Dim:
@@ -164,7 +166,7 @@ class Attention(LoopKernel):
         return [self.q, self.k, self.v]
 
     def expressions(self) -> list[Expr]:
-        return [self.score, *([] if self.sink is None else [self.sink]), *super().expressions()]
+        return [self.score, *filter(None, (self.sink, *self.lookups)), *super().expressions()]
 
 
 def strides_in(stores: Iterable[Store]) -> list[Strides]:

@@ -281,7 +281,8 @@ class Selector:
         q, k, v = map(self._operands.contiguous, (kernel.q, kernel.k, kernel.v))
         visibility, products = Visibility.of(score), self._target.product_type
         # With a state, a token's result must not depend on how many others the run has.
-        if self._partition.has_state or kernel.sink is not None or (products == F32 and saves_work(kernel, visibility)):
+        is_needed = self._partition.has_state or kernel.sink is not None or any(kernel.lookups)
+        if is_needed or (products == F32 and saves_work(kernel, visibility)):
             return decoder_steps(kernel, (q, k, v), visibility, self._target)
         turned = rewrite(score, turn)
         step = AttentionStep(kernel.shape, kernel.stores, q, k, v, score, turned, kernel.nan_to_zero, products)

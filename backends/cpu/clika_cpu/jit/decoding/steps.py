@@ -20,6 +20,7 @@ from clika_cpu.jit.codegen.values import F32, I64, Index, Pointer, Value
 from clika_cpu.jit.decoding.fetching import EvenFetch
 from clika_cpu.jit.decoding.sums import LOWEST, PIECE_KEYS, Sums
 from clika_cpu.jit.decoding.visibility import KEY_AXIS, Visibility, within
+from clika_cpu.jit.steps.lookahead import CACHE_LINE
 from clika_cpu.jit.steps.microkernel import UNROLL, Tile, streamed
 from clika_cpu.jit.target import Target
 
@@ -32,6 +33,7 @@ TASK_PIECES = 2
 MAX_GROUP = 64
 #: With so few keys, the work for each row outweighs what skipping some saves.
 FEW_KEYS = 32
+KEYS, VALUES = range(2)
 
 
 def saves_work(kernel: Attention, visibility: Visibility) -> bool:
@@ -44,6 +46,8 @@ def saves_work(kernel: Attention, visibility: Visibility) -> bool:
 
 def _heads_per_key(kernel: Attention) -> int:
     """How many neighbours along the batch axis have the same keys and values."""
+    if any(kernel.lookups[1:]):
+        return 1
     factors = {view.strides.axes[0][-1:] for view in (kernel.k, kernel.v)}
     match [*factors]:
         case [[(int(extent), 0)]] if 0 < extent <= MAX_GROUP:
@@ -61,7 +65,8 @@ def decoder_steps(
     # A tile may reach past the last row.
     rows = work.group * work.few_queries + max(FLOATS.heights(target).values())
     partial = View.new(F32, (kernel.shape[0] // work.group, dims.ceildiv(work.keys, PIECE_KEYS), rows, sums.size))
-    return [PiecesStep(work, kernel.stores, partial, q, k, v, visibility), MergeStep(work, kernel.stores, partial)]
+    pieces = PiecesStep(work, kernel.stores, partial, q, k, v, visibility, kernel.lookups)
+    return [pieces, MergeStep(work, kernel.stores, partial)]
 
 
 @attrs.frozen
@@ -97,6 +102,8 @@ class PiecesStep(Step):
     k: View
     v: View
     visibility: Visibility
+    #: As `Attention.lookups`.
+    lookups: tuple[Expr | None, ...]
 
     @property
     def name(self) -> str:
@@ -143,6 +150,8 @@ class _Emitter:
         self.begins, self.ends = k.scratch(I64, rows), k.scratch(I64, rows)
         self.turned_keys = k.scratch(F32, PIECE_KEYS * self.pitch)
         self.scores, self.factors = k.scratch(F32, self.height * PIECE_KEYS), k.scratch(F32, 2 * self.height)
+        #: For keys and for values that are looked up, the offsets of the piece at hand.
+        self.offsets = [None if lookup is None else k.scratch(I64, PIECE_KEYS) for lookup in step.lookups[1:]]
 
     def emit(self) -> None:
         k, work = self.k, self.step.work
@@ -182,6 +191,7 @@ class _Emitter:
                 for row in k.loop(0, padded):
                     self.sums.clear(k, records + row * self.sums.size)
             start = piece * PIECE_KEYS
+            self._look_up(start, *self._clipped(start, seen_begin, seen_end))
             ahead = self._fetch(start, seen_end, height) if is_one_token else None
             for key in () if is_alone else self._panels(*self._clipped(start, seen_begin, seen_end)):
                 self._turn_keys(key, self.turned_keys + (key - start) * self.pitch, ahead)
@@ -201,10 +211,12 @@ class _Emitter:
         k = self.k
         for row in k.loop(0, padded):
             batch, query = self._place(row)
+            offset = self._offset(self.step.lookups[0], batch, query)
+            source = k.at(self.step.q, batch, query) + offset
+            if self.step.lookups[0] is not None:
+                self._fetch_next_head(self.step.q, batch, query, offset)
             for at, mask in k.vectors(0, self.depth, self.lanes):
-                (self.queries + (row * self.pitch + at)).store(
-                    k.at(self.step.q, batch, query, at).load(self.lanes, mask)
-                )
+                (self.queries + (row * self.pitch + at)).store((source + at).load(self.lanes, mask))
             self.begins[row], self.ends[row] = self.step.visibility.span(k, batch, query, self.keys)
             self.sums.clear(k, self.records + row * self.sums.size)
 
@@ -222,8 +234,27 @@ class _Emitter:
     def _panels(self, begin: Value, end: Value) -> Iterator[Index]:
         return self.k.loop(begin // self.width * self.width, end, self.width)
 
-    def _line(self, view: View, key: Index) -> Pointer:
-        return self.k.at(view, self.unit * self.group) + key * self.k.dim(view.strides.stride(1) or 0)
+    def _offset(self, lookup: Expr | None, batch: Index, row: Index) -> Index:
+        return 0 if lookup is None else Point(self.k, [batch, row, 0], 2, 1).value(lookup)
+
+    def _fetch_next_head(self, view: View, batch: Index, row: Index, offset: Index) -> None:
+        """The processor cannot foresee rows that are looked up, but the next task most likely looks up the same."""
+        for at in range(0, dims.static(view.shape[2]), CACHE_LINE // F32.itemsize):
+            (self.k.at(view, batch + 1, row) + (offset + at)).prefetch()
+
+    def _look_up(self, start: Index, begin: Value, end: Value) -> None:
+        """For the whole panels that hold these keys."""
+        k, first = self.k, begin // self.width * self.width
+        for view, lookup, offsets in zip((self.step.k, self.step.v), self.step.lookups[1:], self.offsets, strict=True):
+            if offsets is not None:
+                for key in k.loop(first, k.min(ceildiv(end, self.width) * self.width, self.keys)):
+                    offsets[key - start] = offset = self._offset(lookup, self.unit, key)
+                    self._fetch_next_head(view, self.unit, key, offset)
+
+    def _line(self, operand: int, key: Index) -> Pointer:
+        view, offsets = (self.step.k, self.step.v)[operand], self.offsets[operand]
+        line = self.k.at(view, self.unit * self.group, key)
+        return line if offsets is None else line + offsets[key % PIECE_KEYS]
 
     def _fetch(self, start: Index, seen_end: Value, height: int) -> EvenFetch | None:
         """For the piece after the one at `start`, or else for the rest of that one."""
@@ -236,7 +267,9 @@ class _Emitter:
         turns = PIECE_KEYS * self.pitch // self.lanes**2
         steps = tiles * (PIECE_KEYS // self.width * self.depth + stripes * PIECE_KEYS)
         size, calls = k.min(seen_end - first, PIECE_KEYS) * row_bytes, turns + steps // UNROLL
-        return EvenFetch([self._line(view, first) for view in views], size, PIECE_KEYS * row_bytes, calls)
+        return EvenFetch(
+            [self._line(operand, first) for operand in (KEYS, VALUES)], size, PIECE_KEYS * row_bytes, calls
+        )
 
     def _stripe(self, height: int) -> int:
         """How much of the values' depth a tile spans."""
@@ -245,7 +278,7 @@ class _Emitter:
     def _turn_keys(self, first: Index, panel: Pointer, ahead: EvenFetch | None) -> None:
         k, lanes = self.k, self.lanes
         for left in k.loop(0, self.width, lanes):
-            lines = [self._line(self.step.k, k.min(self.keys - 1, first + left + i)) for i in range(lanes)]
+            lines = [self._line(KEYS, k.min(self.keys - 1, first + left + i)) for i in range(lanes)]
             for at, mask in k.vectors(0, self.depth, lanes):
                 if ahead is not None:
                     ahead.advance()
@@ -291,7 +324,7 @@ class _Emitter:
             offsets = range(0, count, lanes)
 
             def columns(step: Index, left: Index = left, count: int = count) -> list[Value]:
-                line = self._line(self.step.v, begin + step) + left
+                line = self._line(VALUES, begin + step) + left
                 return [(line + at).load(lanes, k.first_lanes(count - at, lanes)) for at in range(0, count, lanes)]
 
             tile = Tile(k, FLOATS, height, len(offsets))

@@ -6,6 +6,7 @@ import functools
 import math
 
 import attrs
+import numpy as np
 
 from clika_core.loops import Expr, accumulator, const, expr, walk
 from clika_cpu.jit.codegen import operations
@@ -100,7 +101,11 @@ def _conjuncts(condition: Expr) -> list[Expr]:
 
 def _is_key(part: Expr) -> bool:
     """Whether it is the key's position plus something that is the same for all keys."""
-    return part.op == "index" and part.payload.stride(KEY_AXIS) == 1
+    if part.strides is None or part.strides.stride(KEY_AXIS) != 1:
+        return False
+    # With fixed shapes, the positions have been folded into a constant.
+    table = None if part.view is None or part.dtype != I64 else part.view.buffer.constant
+    return part.op == "index" or (table is not None and bool((np.diff(table) == 1).all()))
 
 
 def _varies_with_key(value: Expr) -> bool:

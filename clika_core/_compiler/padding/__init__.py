@@ -1,0 +1,1 @@
+"""`CompileOptions.padding_mask`: computes only the real tokens of a padded batch. See docs/padding.md."""
