@@ -49,9 +49,8 @@ def assemble(
     for group in schedule.groups:
         if group in programs:
             writer.add_program(group, programs[group])
-            continue
         for node in group:
-            if node in schedule.assignments:
+            if node in schedule.assignments and group not in programs:
                 writer.add_kernel(node)
             if node in conditions:
                 writer.add_check(node, conditions[node])

@@ -135,7 +135,7 @@ class Assigner:
                 reason = veto = self.vetoes[node.index, worker.name]
             elif region_of(node) and not worker.regions:
                 continue
-            elif node.resolved is None:
+            elif node.resolved is None and not (worker.unshaped and _inputs_are_known(node)):
                 reason = "no kernel" if not workers else "its shapes are not known before the run"
             else:
                 reason = worker.declines(node, device)
@@ -143,3 +143,7 @@ class Assigner:
                 return Assignment(device, worker, veto or (reasons[0] if reasons else ""), bool(veto))
             reasons.append(reason)
         return Assignment(device, None, veto or (reasons[-1] if reasons else "no kernel"), bool(veto))
+
+
+def _inputs_are_known(node: Node) -> bool:
+    return all(value is None or (value.dtype is not None and value.shape is not None) for value in node.inputs)

@@ -30,6 +30,7 @@ class Schedule:
         self.groups: list[Group] = [tuple(group) for _, group in itertools.groupby(self.order, self._worker_of)]
         self._uses = Counter(value for node in self.order for value in (*node.inputs, *node.captures))
         self._uses.update(trace.outputs)
+        self._uses.update(probe.value for node in self.assignments for probe in trace.stages.get(node, ()))
         #: Values with a `content` that a partition's compiler has asked to get as inputs.
         self.more_inputs: dict[Group, Sequence[Value]] = {}
 

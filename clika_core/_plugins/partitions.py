@@ -138,3 +138,5 @@ class PartitionCompiler:
     half_weights: bool = False
     #: Whether it is offered If, Loop and Scan nodes, when it takes all of their bodies. See docs/loop-ir.md.
     regions: bool = False
+    #: Whether it is offered nodes whose results have no shape before the run. Its programs must check their own inputs.
+    unshaped: bool = False

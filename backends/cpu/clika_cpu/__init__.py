@@ -47,19 +47,12 @@ def clika_weight_packers(backend: str) -> Iterable[WeightPacker]:
 def clika_partition_compilers(backend: str) -> Iterable[PartitionCompiler]:
     if backend != "cpu":
         return []
-    load = _deferred("loader", "load")
-    return [
-        PartitionCompiler(
-            "jit",
-            _deferred(module, "declines"),
-            _deferred(module, "compile_partition"),
-            priority,
-            load,
-            half_weights=True,
-            regions=regions,
-        )
-        for module, priority, regions in (("jit.compiler", 10, True), ("jit.trees", 9, False))
-    ]
+
+    def compiler(module: str, priority: int, **offers: bool) -> PartitionCompiler:
+        declines, compile_partition = (_deferred(module, name) for name in ("declines", "compile_partition"))
+        return PartitionCompiler("jit", declines, compile_partition, priority, _deferred("loader", "load"), **offers)
+
+    return [compiler("jit.compiler", 10, half_weights=True, regions=True), compiler("jit.framed", 9, unshaped=True)]
 
 
 def _deferred(module: str, name: str) -> Callable[..., Any]:

@@ -6,20 +6,18 @@ import numpy as np
 
 from clika_core.backend import Device, Node, Partition, ProgramImage
 from clika_core.loops import Lowerer
-from clika_cpu.jit import experts, trees
+from clika_cpu.jit import experts, recurrent, spectra, support_vectors, trees
 from clika_cpu.jit.codegen.values import BF16
 from clika_cpu.jit.image.writer import write_image
 from clika_cpu.jit.low_bit import lowering as low_bit
 from clika_cpu.jit.selection import Selector
-from clika_cpu.jit.steps import recurrent, running_totals
+from clika_cpu.jit.steps import running_totals, scatter, suppression, top_k
 from clika_cpu.jit.target import Target
 
 _DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))]
-_lowerer = Lowerer(
-    _DTYPES,
-    [*recurrent.lowering, *low_bit.lowering, *experts.lowering, *running_totals.lowering, *trees.lowering],
-    for_decoders=True,
-)
+_FAMILIES = experts, low_bit, recurrent, running_totals, scatter, spectra, support_vectors, suppression, top_k, trees
+_OWN_LOWERINGS = [*(entry for family in _FAMILIES for entry in family.lowering), *trees.heart_lowering]
+_lowerer = Lowerer(_DTYPES, _OWN_LOWERINGS, for_decoders=True)
 
 
 def declines(node: Node, device: Device) -> str | None:

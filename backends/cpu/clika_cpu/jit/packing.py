@@ -176,11 +176,11 @@ def _pieces_as_channels(weights: Array, tiles: tuple[CookToom, ...]) -> Array:
     return taps_first.reshape(*(tile.taps for tile in tiles), -1, weights.shape[-1])
 
 
-def gates(weights: Array, device: Device, lanes: int) -> Array:
+def gates(weights: Array, device: Device, lanes: int, dtype: np.dtype) -> Array:
     """[directions, gates * hidden, hidden] as [directions, panels, hidden, gates, lanes]."""
     sides, _, hidden = weights.shape
     by_gate = np.pad(weights.reshape(sides, -1, hidden, hidden), [(0, 0), (0, 0), (0, -hidden % lanes), (0, 0)])
-    return dense(by_gate.reshape(sides, by_gate.shape[1], -1, lanes, hidden).transpose(0, 2, 4, 1, 3), device, F32)
+    return dense(by_gate.reshape(sides, by_gate.shape[1], -1, lanes, hidden).transpose(0, 2, 4, 1, 3), device, dtype)
 
 
 def dense(weights: Array, device: Device, dtype: np.dtype) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,16 +48,13 @@ from clika_cpu.jit.low_bit.float_product import FloatProductStep
 from clika_cpu.jit.low_bit.lowering import LowBitMatMul
 from clika_cpu.jit.merging import merged
 from clika_cpu.jit.operands import Operands
+from clika_cpu.jit.recurrent import Recurrence
 from clika_cpu.jit.regions import branch_entries, repeat_entries
 from clika_cpu.jit.short_products import ShortProducts
 from clika_cpu.jit.steps.attention import AttentionStep
-from clika_cpu.jit.steps.forest import forest_step
 from clika_cpu.jit.steps.gemm import GemmStep, choose_vectors, prefers_dots
 from clika_cpu.jit.steps.loops import loop_step
 from clika_cpu.jit.steps.pixels import Pixels
-from clika_cpu.jit.steps.recurrent import Recurrence
-from clika_cpu.jit.steps.routing import Routing
-from clika_cpu.jit.steps.running_totals import RunningTotal
 from clika_cpu.jit.steps.short_rows import ShortRowsStep
 from clika_cpu.jit.steps.windows import WindowStep
 from clika_cpu.jit.steps.winograd import USUAL_EXTENT, WinogradStep, choose_tiles, product_type
@@ -64,7 +62,6 @@ from clika_cpu.jit.steps.winograd_fallback import TiledInput
 from clika_cpu.jit.subnormals import tells_subnormal_from_zero, without_dead_biases
 from clika_cpu.jit.taps import lengthened
 from clika_cpu.jit.target import Target
-from clika_cpu.jit.trees import Trees
 from clika_cpu.jit.tying import TiedTables
 
 # With this few channels, a tap is too short to pay for its own pointers, and the input is padded beforehand.
@@ -110,13 +107,11 @@ class Selector:
             Pool: self._pool,
             Attention: self._attention,
             Recurrence: lambda kernel: kernel.step(self._weights, self._operands, self._target),
-            Trees: lambda kernel: forest_step(kernel.forest, kernel.x, kernel.stores[0].target),
-            Routing: lambda kernel: kernel.step(),
             ExpertMatMul: self._expert_matmul,
-            RunningTotal: lambda kernel: kernel.step(),
             LowBitMatMul: self._low_bit_matmul,
         }
-        chosen = choices[type(kernel)](kernel)
+        # The other kinds are the JIT's own, and need no choice.
+        chosen = choices.get(type(kernel), operator.methodcaller("step"))(kernel)
         step, *followers = chosen if isinstance(chosen, list) else [chosen]
         entry = Entry([step], kernel.nodes, kernel.flops, _bytes_moved(kernel, step))
         self.entries += [_preparing(copy, kernel) for copy in self._operands.take_pending()]

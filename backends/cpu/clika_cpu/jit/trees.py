@@ -1,44 +1,48 @@
-"""Compiles tree ensembles: to the loop IR, or else, for string labels and rare post-transforms, with a numpy ending."""
+"""Compiles tree ensembles: to the loop IR. With strings or a rare ending, `framed.py` takes their walk."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import ClassVar
 
 import attrs
 import numpy as np
 
 from clika_core import ClikaError
-from clika_core.backend import Device, KernelSet, Node, Partition, ProgramImage, Value
+from clika_core.backend import KernelSet, Node
 from clika_core.loops import Builder, LoopKernel, Tensor, View, dims, expr, where
+from clika_cpu.jit.codegen.step_function import Step
 from clika_cpu.jit.codegen.values import F32, F64
-from clika_cpu.jit.image.entries import Entry
-from clika_cpu.jit.image.writer import write_image
 from clika_cpu.jit.steps.forest import forest_step, refusal
-from clika_cpu.jit.target import Target
+from clika_cpu.jit.tree_sets import with_sets
 from clika_cpu.kernels.ml import DOMAIN
 from clika_cpu.kernels.ml.forest import Forest, parse_forest
 from clika_cpu.kernels.ml.scores import TRANSFORMS, Transform
 from clika_cpu.kernels.ml.trees import TREE_OPERATORS, Finisher, finisher
-from clika_cpu.loader.ensembles import stored
 
 _LOWERED_TRANSFORMS = [TRANSFORMS[name] for name in ("NONE", "LOGISTIC", "SOFTMAX")]
 _parsed: weakref.WeakKeyDictionary[Node, tuple[Forest, Finisher]] = weakref.WeakKeyDictionary()
 
 lowering = KernelSet(domain=DOMAIN, family="kernel")
+heart_lowering = KernelSet(domain="clika", family="kernel")
 
 
 def _parse(node: Node) -> tuple[Forest, Finisher]:
     if node not in _parsed:
         forest = parse_forest(node.op_type, node.attributes)
-        _parsed[node] = forest, finisher(node.op_type, node.attributes, forest)
+        _parsed[node] = with_sets(forest), finisher(node.op_type, node.attributes, forest)
     return _parsed[node]
 
 
-def _unwalkable(node: Node) -> str | None:
+def take_parsed(node: Node) -> tuple[Forest, Finisher]:
+    """For the last use, since a forest is large."""
+    _parse(node)
+    return _parsed.pop(node)
+
+
+def unwalkable(node: Node) -> str | None:
     x = node.inputs[0]
-    if x is None or x.shape is None or x.dtype not in (F32, F64) or x.constant is not None:
+    if x is None or x.shape is None or node.resolved is None or x.dtype not in (F32, F64) or x.constant is not None:
         return "no generated kernel for this input"
     try:
         forest, _ = _parse(node)
@@ -50,15 +54,20 @@ def _unwalkable(node: Node) -> str | None:
 def unlowerable(node: Node) -> str | None:
     if node.op_type not in TREE_OPERATORS:
         return None
-    return _unwalkable(node) or (None if _parse(node)[1].transform in _LOWERED_TRANSFORMS else "its ending needs numpy")
+    return unwalkable(node) or (None if _parse(node)[1].transform in _LOWERED_TRANSFORMS else "its ending needs numpy")
+
+
+@heart_lowering("Walk")
+def walk(b: Builder, x: Tensor, *, forest: Forest) -> Tensor:
+    shape = x.shape[0], forest.leaf_weights.shape[1]
+    return b.accumulate(Trees, shape, F64, x=b.operand(x, plain=[1], contiguous=1), forest=forest)
 
 
 @lowering(*TREE_OPERATORS)
 def ensemble(b: Builder, x: Tensor) -> list[Tensor]:
-    forest, finish = _parse(b.node)
-    del _parsed[b.node]
-    rows, shape = b.operand(x, plain=[1], contiguous=1), (x.shape[0], len(finish.base))
-    scores = b.accumulate(Trees, shape, F64, x=rows, forest=forest) + b.constant(np.array(finish.base, F64))
+    forest, finish = take_parsed(b.node)
+    scores = walk(b, x, forest=forest) + b.constant(np.array(finish.base, F64))
+    shape = scores.shape
     if finish.labels is None:
         return [_transformed(scores, finish.transform)]
     scores = scores.cast(F32)
@@ -94,33 +103,5 @@ class Trees(LoopKernel):
     def operands(self) -> list[View]:
         return [self.x]
 
-
-def declines(node: Node, device: Device) -> str | None:
-    is_ours = node.domain == DOMAIN and node.op_type in TREE_OPERATORS and Target.host().is_supported
-    return _unwalkable(node) if is_ours else "no generated kernel"
-
-
-def compile_partition(partition: Partition) -> ProgramImage:
-    """An image for `loader.ensembles`, of nodes whose endings need numpy."""
-    tensors: list[Value | None] = list(partition.inputs)
-    ensembles = []
-    steps: list[tuple[str, Sequence[Node]]] = []
-    for node in partition.nodes:
-        forest, finish = _parse(node)
-        del _parsed[node]
-        scores = _compile_scores(node, forest, partition)
-        ensembles.append(
-            {"input": tensors.index(node.inputs[0]), "scores": scores.contents, "finisher": stored(finish)}
-        )
-        steps += scores.steps
-        tensors += [*node.outputs, None][: 1 if finish.labels is None else 2]
-    return ProgramImage({"ensembles": ensembles, "outputs": [tensors.index(x) for x in partition.outputs]}, steps)
-
-
-def _compile_scores(node: Node, forest: Forest, partition: Partition) -> ProgramImage:
-    x = node.inputs[0]
-    assert x is not None and x.dtype is not None and x.shape is not None
-    rows, scores = View.new(x.dtype, x.shape), View.new(F64, (x.shape[0], forest.leaf_weights.shape[1]))
-    entry = Entry([forest_step(forest, rows, scores)], [node])
-    own = attrs.evolve(partition, inputs=[x], outputs=[Value("scores", F64, scores.shape)])
-    return write_image(own, [entry], [rows.buffer, scores.buffer], Target.host())
+    def step(self) -> Step:
+        return forest_step(self.forest, self.x, self.stores[0].target)

@@ -22,16 +22,9 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Array:
     require_choice("center_point_box", center_point_box, (0, 1))
-    if scores.ndim != 3:
-        raise invalid(f"scores must have shape [batch, classes, boxes], found {list(scores.shape)}")
-    require_shape("boxes", boxes, [len(scores), scores.shape[2], 4])
-    limit = 0 if max_output_boxes_per_class is None else integer("the limit of boxes", max_output_boxes_per_class)
-    most_overlap = 0.0 if iou_threshold is None else single("iou_threshold", iou_threshold).item()
-    if not 0 <= most_overlap <= 1:
-        raise invalid(f"iou_threshold must be in [0, 1], found {most_overlap}")
-    eligible = (
-        ~np.isnan(scores) if score_threshold is None else scores > single("score_threshold", score_threshold).item()
-    )
+    options = max_output_boxes_per_class, iou_threshold, score_threshold
+    limit, most_overlap, least_score = suppression_settings(boxes, scores, *options)
+    eligible = ~np.isnan(scores) if least_score is None else scores > least_score
 
     a, b = boxes[..., :2], boxes[..., 2:]
     low, high = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
@@ -41,6 +34,20 @@ def non_max_suppression(
         candidates = candidates[np.argsort(-scores[entry, label, candidates], kind="stable")]
         selected += [(entry, label, box) for box in _greedy(low[entry], high[entry], candidates, limit, most_overlap)]
     return np.array(selected, np.int64).reshape(-1, 3)
+
+
+def suppression_settings(
+    boxes: Array, scores: Array, limit: Array | None = None, overlap: Array | None = None, score: Array | None = None
+) -> tuple[int, float, float | None]:
+    """Checks all the inputs, and gives the last three as numbers."""
+    if scores.ndim != 3:
+        raise invalid(f"scores must have shape [batch, classes, boxes], found {list(scores.shape)}")
+    require_shape("boxes", boxes, [len(scores), scores.shape[2], 4])
+    most_boxes = 0 if limit is None else integer("the limit of boxes", limit)
+    most_overlap = 0.0 if overlap is None else single("iou_threshold", overlap).item()
+    if not 0 <= most_overlap <= 1:
+        raise invalid(f"iou_threshold must be in [0, 1], found {most_overlap}")
+    return most_boxes, most_overlap, None if score is None else single("score_threshold", score).item()
 
 
 def _greedy(low: Array, high: Array, candidates: Array, limit: int, most_overlap: float) -> list[int]:

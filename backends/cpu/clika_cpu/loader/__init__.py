@@ -6,8 +6,8 @@ from clika_cpu.loader.program import NativeProgram
 
 def load(image: ProgramImage, context: LoadContext) -> Program:
     """The program of an image from either of the JIT's compilers."""
-    if "ensembles" in image.contents:
-        from clika_cpu.loader.ensembles import Ensembles
+    if "frames" in image.contents:
+        from clika_cpu.loader.framed import FramedProgram
 
-        return Ensembles(image, context)
+        return FramedProgram(image, context)
     return NativeProgram(image, context)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import attrs
 
 from clika_core.loops import View, dims
-from clika_cpu.jit.arithmetic.floats import FLOATS
-from clika_cpu.jit.codegen import functions
+from clika_cpu.jit.arithmetic.floats import FLOATS, Floats
+from clika_cpu.jit.codegen import functions, operations
 from clika_cpu.jit.codegen.step_function import Step, StepFunction, ceildiv
 from clika_cpu.jit.codegen.values import F32, Index, Pointer, Value
 from clika_cpu.jit.steps.lockstep import in_lockstep
@@ -59,6 +59,12 @@ class RecurrentStep(Step):
     reverse: bool
     most_members: int
     counters: View
+    #: [directions, gates * hidden], for weights that are integers. The whole batch's state is then rounded to bytes.
+    scales: View | None
+
+    @property
+    def quantizes(self) -> bool:
+        return self.scales is not None
 
     @property
     def name(self) -> str:
@@ -80,13 +86,15 @@ class _Emitter:
         cycles = steps * batch * width * self.hidden // self.lanes
         each_side = ceildiv(k.threads_for(cycles), sides)
         members = 1 if step.most_members == 1 else k.min(each_side, step.most_members)
-        teams = k.min(k.dim(step.counters.shape[1]), each_side // members)
+        teams = k.min(k.dim(step.counters.shape[1]), 1 if step.quantizes else each_side // members)
         self.side, team, own = k.task([sides, teams, members], cycles)
         self.first, self.end = (batch * n // k.max(teams, 1) for n in (team, team + 1))
         counters = k.at(step.counters, self.side, team)
         for serial, share in in_lockstep(k, counters, own, members, k.value(1 + steps * len(phases))):
             low, high = (self.panels * n // members for n in (share, share + 1))
             for is_start in k.cases(serial < 1):
+                if step.quantizes and not is_start:
+                    self.grid = self._byte_grid(self._states(serial - 1))
                 for panel in k.loop(low, high):
                     if is_start:
                         self._start(panel)
@@ -114,17 +122,41 @@ class _Emitter:
         source = self.cell.slots - 1 if gates.start else self._states(done)
 
         def columns(at: Index) -> Sequence[Value]:
-            return FLOATS.columns(weights + (at * all_gates + gates.start) * lanes, len(gates), lanes)
+            place = weights + (at * all_gates + gates.start) * lanes
+            return Floats(F32, weights.dtype).columns(place, len(gates), lanes)
 
         for top in k.loop(self.first, self.end, height):
             rows = k.min(self.end - top, height)
             for row, tall in row_tiles(k, rows, height):
                 tile = Tile(k, FLOATS, tall, len(gates))
-                tile.accumulate(self.hidden, [self._slot(source, top + row + i, 0) for i in range(tall)], 1, columns)
+                states = [self._multiplied(self._slot(source, top + row + i, 0)) for i in range(tall)]
+                tile.accumulate(self.hidden, states, 1, columns)
                 tile.store(sums + row * pitch, pitch)
             for i in k.loop(0, rows):
                 carried = [(sums + (i * pitch + g * lanes)).load(lanes) for g in range(len(gates))]
                 self._finish(top + i, panel, done, gates, carried)
+
+    def _byte_grid(self, slot: Index) -> tuple[Value, Value]:
+        """The scale and the zero point that DynamicQuantizeLinear would choose."""
+        k = self.k
+        low, high = (k.variable(k.constant(0, F32, self.lanes)) for _ in range(2))
+        for row in k.loop(self.first, self.end):
+            for at, mask in k.vectors(0, self.hidden, self.lanes):
+                state = self._slot(slot, row, at).load(self.lanes, mask)
+                low.set(operations.apply("min", low.get(), state))
+                high.set(operations.apply("max", high.get(), state))
+        least, most = operations.across("min", low.get()), operations.across("max", high.get())
+        scale = k.select(least.equals(most), 1.0, (most - least) / 255.0)
+        return scale, k.intrinsic("roundeven", -least / scale)
+
+    def _multiplied(self, state: Pointer) -> Pointer:
+        if not self.step.quantizes:
+            return state
+        k, (scale, zero), rounded = self.k, self.grid, self.k.scratch(F32, self.panels * self.lanes)
+        for at, mask in k.vectors(0, self.hidden, self.lanes):
+            level = k.intrinsic("roundeven", (state + at).load(self.lanes, mask) / scale) + zero
+            (rounded + at).store((k.min(k.max(level, 0.0), 255.0) - zero) * scale)
+        return rounded
 
     def _finish(self, row: Index, panel: Index, done: Index, gates: range, carried: Sequence[Value]) -> None:
         k, step, cell, unit, mask = self.k, self.step, self.cell, panel * self.lanes, self._mask(panel)
@@ -134,6 +166,9 @@ class _Emitter:
 
         time = k.select((k.value(self.side) + int(step.reverse)) > 0, self.steps - 1 - done, done)
         fed = [read(k.at(step.gates, time, row, self.side, g * self.hidden + unit)) for g in gates]
+        if step.scales is not None:
+            scales = (read(k.at(step.scales, self.side, g * self.hidden + unit)) for g in gates)
+            carried = [total * scale for total, scale in zip(carried, scales, strict=True)]
         totals = [a + b for a, b in zip(fed, carried, strict=True)]
         states = [read(self._slot(self._states(done) + i, row, unit)) for i in range(cell.states)]
         if cell is Cell.LSTM:

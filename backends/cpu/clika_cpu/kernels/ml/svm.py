@@ -1,7 +1,9 @@
 """Support vector machines, in LIBSVM's layout."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
+import attrs
 import numpy as np
 
 from clika_core.backend import Array, invalid
@@ -16,30 +18,88 @@ Floats = tuple[float, ...]
 SMALLEST_PROBABILITY = 1e-7
 COUPLING_TOLERANCE = 0.005
 COUPLING_ROUNDS = 100
+NO_PARAMETERS = 0.0, 0.0, 0.0
 
 
-def _similarity(vectors: Array, kernel_type: str, kernel_params: Floats) -> Callable[[Array], Array]:
-    """The function from an input to the kernel's values [rows, vectors]."""
-    require_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
-    if len(kernel_params) not in (0, 3):
-        raise invalid(f"kernel_params must be gamma, coef0 and degree, found {list(kernel_params)}")
-    gamma, coef0, degree = kernel_params or (0.0, 0.0, 0.0)
-    # Distances come from differences of products, which cancel too much for float32.
-    vectors = vectors.astype(np.float64)
-    squared_lengths = np.vecdot(vectors, vectors)
+@attrs.frozen(kw_only=True)
+class Ending:
+    """From the margins, [rows, margins], to a node's outputs. It holds only what a compiled image may."""
 
-    def similarity(x: Array) -> Array:
-        rows = feature_rows(x, vectors.shape[1]).astype(np.float64)
-        products = rows @ vectors.T
-        if kernel_type == "POLY":
+    #: "regressor", "one class", "one against the rest" or "one against one".
+    kind: str
+    rho: Floats
+    post_transform: str
+    labels: tuple[str, ...] | tuple[int, ...] = ()
+    prob_a: Floats = ()
+    prob_b: Floats = ()
+
+    def __call__(self, margins: Array) -> tuple[Array, ...]:
+        transform = score_transform(self.post_transform)
+        votes, scores = self._contests(margins) if self.kind == "one against one" else (margins, margins + self.rho)
+        if not self.labels:
+            result = np.where(scores > 0, 1, -1) if self.kind == "one class" else transform(scores)
+            return (result.astype(np.float32),)
+        labels = np.array(self.labels, object if isinstance(self.labels[0], str) else np.int64)
+        return labels[votes.argmax(axis=1)], transform(scores).astype(np.float32)
+
+    def _contests(self, halves: Array) -> tuple[Array, Array]:
+        """The votes and scores, from one classifier for each pair of classes."""
+        classes = len(self.labels)
+        (first, second), wins = np.triu_indices(classes, 1), np.zeros((len(halves), classes, classes))
+        # against[:, i, j] is what the vectors of class i say about its j-th rival.
+        against = halves.reshape(len(halves), classes, classes - 1)
+        margins = against[:, first, second - 1] + against[:, second, first] + self.rho
+        wins[:, first, second], wins[:, second, first] = margins > 0, margins <= 0
+        votes = wins.sum(axis=2)
+        if self.prob_a:
+            chance = sigmoid(-(margins * self.prob_a + self.prob_b))
+            chance = chance.clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY)
+            wins[:, first, second], wins[:, second, first] = chance, 1 - chance
+            return votes, _couple(wins)
+        return votes, both_classes(margins[:, 0], is_probability=False) if classes == 2 else margins
+
+
+@attrs.frozen(eq=False)
+class Machine:
+    """Each block of `duals` weighs a row's kernel values against the next few `vectors` into the next few margins."""
+
+    #: In float64, since distances come from differences of products, which cancel.
+    vectors: Array
+    duals: Sequence[Array]
+    ending: Ending
+    kernel: str = "LINEAR"
+    #: gamma, coef0 and the degree.
+    parameters: Floats = NO_PARAMETERS
+
+    def __attrs_post_init__(self) -> None:
+        require_choice("kernel_type", self.kernel, ("LINEAR", "POLY", "RBF", "SIGMOID"))
+        score_transform(self.ending.post_transform)
+        if len(self.parameters) != 3:
+            raise invalid(f"kernel_params must be gamma, coef0 and degree, found {list(self.parameters)}")
+
+    def __call__(self, x: Array) -> tuple[Array, ...]:
+        similarities = self._similarities(feature_rows(x, self.vectors.shape[1]).astype(np.float64))
+        return self.ending(np.hstack([similarities[:, span] @ block for span, block in self.blocks()]))
+
+    def blocks(self) -> list[tuple[slice, Array]]:
+        """Each block of duals, after the vectors that it is for."""
+        ends = itertools.accumulate(map(len, self.duals))
+        return [(slice(end - len(block), end), block) for end, block in zip(ends, self.duals, strict=True)]
+
+    def _similarities(self, rows: Array) -> Array:
+        (gamma, coef0, degree), products = self.parameters, rows @ self.vectors.T
+        if self.kernel == "POLY":
             return (gamma * products + coef0) ** degree
-        if kernel_type == "SIGMOID":
+        if self.kernel == "SIGMOID":
             return np.tanh(gamma * products + coef0)
-        if kernel_type == "RBF":
-            return np.exp(-gamma * (np.vecdot(rows, rows)[:, None] - 2 * products + squared_lengths))
+        if self.kernel == "RBF":
+            squares = np.vecdot(rows, rows)[:, None], np.vecdot(self.vectors, self.vectors)
+            return np.exp(-gamma * (squares[0] - 2 * products + squares[1]))
         return products
 
-    return similarity
+
+def _wide(values: Floats, rows: int, name: str) -> Array:
+    return matrix(values, rows, name).astype(np.float64)
 
 
 def _counted(values: Floats, count: int, name: str) -> Array:
@@ -59,19 +119,14 @@ def svm_regressor(
     kernel_params: Floats = (),
     one_class: int = 0,
     post_transform: str = "NONE",
-) -> Callable[[Array], Array]:
-    transform, bias = score_transform(post_transform), _counted(rho, 1, "rho")
-    if n_supports:
-        similarity = _similarity(matrix(support_vectors, n_supports, "support_vectors"), kernel_type, kernel_params)
-        weights = _counted(coefficients, n_supports, "coefficients")
-    else:
-        similarity, weights = _similarity(matrix(coefficients, 1, "coefficients"), "LINEAR", ()), np.ones(1)
-
-    def regress(x: Array) -> Array:
-        scores = similarity(x) @ weights[:, None] + bias
-        return (np.where(scores > 0, 1, -1) if one_class else transform(scores)).astype(np.float32)
-
-    return regress
+) -> Machine:
+    _counted(rho, 1, "rho")
+    ending = Ending(kind="one class" if one_class else "regressor", rho=rho, post_transform=post_transform)
+    if not n_supports:
+        return Machine(_wide(coefficients, 1, "coefficients"), [np.eye(1)], ending)
+    vectors = _wide(support_vectors, n_supports, "support_vectors")
+    duals = _counted(coefficients, n_supports, "coefficients")[:, None]
+    return Machine(vectors, [duals], ending, kernel_type, kernel_params or NO_PARAMETERS)
 
 
 @ml_kernel("SVMClassifier", factory=True)
@@ -88,56 +143,34 @@ def svm_classifier(
     prob_a: Floats = (),
     prob_b: Floats = (),
     post_transform: str = "NONE",
-) -> Callable[[Array], tuple[Array, Array]]:
-    labels, transform = class_labels(classlabels_strings, classlabels_ints), score_transform(post_transform)
-    if sum(vectors_per_class):
-        vectors = matrix(support_vectors, sum(vectors_per_class), "support_vectors")
-        similarity = _similarity(vectors, kernel_type, kernel_params)
-        decide = _one_against_one(len(labels), coefficients, rho, vectors_per_class, prob_a, prob_b)
-    else:
-        similarity = _similarity(matrix(coefficients, len(labels), "coefficients"), "LINEAR", ())
-        decide = _one_against_rest(rho)
-
-    def classify(x: Array) -> tuple[Array, Array]:
-        votes, scores = decide(similarity(x))
-        return labels[votes.argmax(axis=1)], transform(scores).astype(np.float32)
-
-    return classify
-
-
-def _one_against_rest(rho: Floats) -> Callable[[Array], tuple[Array, Array]]:
-    if not rho:
-        raise invalid("rho must have at least one entry")
-    return lambda products: (products, products + rho[0])
+) -> Machine:
+    labels = tuple(class_labels(classlabels_strings, classlabels_ints).tolist())
+    if not sum(vectors_per_class):
+        if not rho:
+            raise invalid("rho must have at least one entry")
+        ending = Ending(kind="one against the rest", rho=rho[:1], post_transform=post_transform, labels=labels)
+        return Machine(_wide(coefficients, len(labels), "coefficients"), [np.eye(len(labels))], ending)
+    vectors = _wide(support_vectors, sum(vectors_per_class), "support_vectors")
+    duals = _pairwise_duals(len(labels), coefficients, vectors_per_class)
+    _counted(rho, len(labels) * (len(labels) - 1) // 2, "rho")
+    for calibration in prob_a, prob_b:
+        _counted(calibration, len(rho) if prob_a else 0, "prob_a and prob_b")
+    ending = Ending(
+        kind="one against one", rho=rho, post_transform=post_transform, labels=labels, prob_a=prob_a, prob_b=prob_b
+    )
+    return Machine(vectors, duals, ending, kernel_type, kernel_params or NO_PARAMETERS)
 
 
-def _one_against_one(
-    classes: int, coefficients: Floats, rho: Floats, vectors_per_class: tuple[int, ...], prob_a: Floats, prob_b: Floats
-) -> Callable[[Array], tuple[Array, Array]]:
-    """The function from the kernel's values to the votes and scores of one classifier for each pair of classes."""
-    ends = np.cumsum(_counted(vectors_per_class, classes, "vectors_per_class"))
+MACHINES: dict[str, Callable[..., Machine]] = {"SVMRegressor": svm_regressor, "SVMClassifier": svm_classifier}
+
+
+def _pairwise_duals(classes: int, coefficients: Floats, vectors_per_class: tuple[int, ...]) -> list[Array]:
+    """For each class, [its vectors, its rivals]."""
+    counts = _counted(vectors_per_class, classes, "vectors_per_class")
     if min(vectors_per_class) < 0:
         raise invalid(f"vectors_per_class must not be negative, but is {list(vectors_per_class)}")
-    bias = _counted(rho, classes * (classes - 1) // 2, "rho")
-    duals = _counted(coefficients, (classes - 1) * int(ends[-1]), "coefficients").reshape(classes - 1, ends[-1])
-    slope, shift = (_counted(p, len(bias) if prob_a else 0, "prob_a and prob_b") for p in (prob_a, prob_b))
-    first, second = np.triu_indices(classes, 1)
-
-    def decide(similarities: Array) -> tuple[Array, Array]:
-        # against[:, i, j] is what the vectors of class i say about its j-th rival.
-        blocks = zip(np.split(similarities, ends[:-1], axis=1), np.split(duals, ends[:-1], axis=1), strict=True)
-        against = np.stack([block @ weights.T for block, weights in blocks], axis=1)
-        margins = against[:, first, second - 1] + against[:, second, first] + bias
-        wins = np.zeros((len(margins), classes, classes))
-        wins[:, first, second], wins[:, second, first] = margins > 0, margins <= 0
-        votes = wins.sum(axis=2)
-        if prob_a:
-            chance = sigmoid(-(margins * slope + shift)).clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY)
-            wins[:, first, second], wins[:, second, first] = chance, 1 - chance
-            return votes, _couple(wins)
-        return votes, both_classes(margins[:, 0], is_probability=False) if classes == 2 else margins
-
-    return decide
+    given = _counted(coefficients, (classes - 1) * counts.sum(), "coefficients").reshape(classes - 1, counts.sum())
+    return np.split(given.T, counts.cumsum()[:-1])
 
 
 def _couple(wins: Array) -> Array:
