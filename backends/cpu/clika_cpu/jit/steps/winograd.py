@@ -35,6 +35,9 @@ BYTES_PER_CYCLE = 6
 USUAL_EXTENT = 320
 # The transformed weights are several times larger, which a small gain does not pay for.
 WORTHWHILE = 0.8
+# Along a single axis the gain is small, and a wide layer mostly gets short inputs, so that its weights bound it. Unless
+# the length is known, they may grow by no more than this.
+MOST_GROWTH_BYTES = 2 << 20
 
 
 def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | None:
@@ -45,7 +48,7 @@ def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | 
     if not is_plain or not sliding or min(channels, filters) < LEAST_CHANNELS:
         return None
     batch, sizes = dims.nominal(kernel.shape[0], 2), [dims.nominal(n, USUAL_EXTENT) for n in kernel.shape[1:-1]]
-    vectors = -(-channels // target.lanes), -(-filters // target.lanes)
+    vectors, taps = (-(-channels // target.lanes), -(-filters // target.lanes)), math.prod(w.size for w in windows)
 
     def cycles(rows: int, points: int, pieces: int, transform: float, dtype: np.dtype) -> float:
         multiplying = channels * vectors[1] * dtype.itemsize / 8
@@ -58,16 +61,18 @@ def choose_tiles(kernel: Convolution, target: Target) -> tuple[CookToom, ...] | 
         count = dims.static(batch * dims.product(map(_tile_count, sizes, tiles, windows)))
         fits = 4 * FEWEST_TILES * points * (pieces * (channels + 16) + 8 * target.lanes) < SCRATCH_BYTES
         dtype = product_type(kernel.x.dtype, tiles)
+        growth = (points * pieces - taps) * channels * filters * dtype.itemsize
+        fits &= growth <= MOST_GROWTH_BYTES or len(sliding) > 1 or isinstance(kernel.shape[1 + sliding[0]], int)
         return 1.05 * cycles(count, points, pieces, TRANSFORM_CYCLES, dtype) if fits else math.inf
 
-    def choices(axis: int, taps: int) -> list[CookToom]:
+    def choices(axis: int, size: int) -> list[CookToom]:
         """Only a filter of 6 or 7 taps needs the largest and least accurate tile."""
-        most = min(MOST_PRODUCTS[len(sliding)], 10 if taps in (6, 7) else 8)
-        return CookToom.choices(taps, most) if axis in sliding else [CookToom.direct(taps)]
+        most = min(MOST_PRODUCTS[len(sliding)], 10 if size in (6, 7) else 8)
+        return CookToom.choices(size, most) if axis in sliding else [CookToom.direct(size)]
 
     options = itertools.product(*(choices(axis, window.size) for axis, window in enumerate(windows)))
     best = min(options, key=cost, default=None)
-    direct = cycles(batch * math.prod(sizes), math.prod(window.size for window in windows), 1, 0, kernel.x.dtype)
+    direct = cycles(batch * math.prod(sizes), taps, 1, 0, kernel.x.dtype)
     return best if best and cost(best) < WORTHWHILE * direct else None
 
 
