@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import stat
 from pathlib import Path
 from typing import BinaryIO
+
+from clika_core._system import system
 
 MAX_BYTES = 512 << 20
 _DIGEST_BYTES = 32
@@ -26,7 +27,7 @@ class DiskCache:
     def get(self, key: str) -> bytes | None:
         """What was put under the key, or None if it is missing, damaged or not private."""
         with contextlib.suppress(OSError):
-            with open_private(path := self._path(key)) as file:
+            with system.open_private(path := self._path(key)) as file:
                 entry = file.read()
             data = entry[_DIGEST_BYTES:]
             if entry[:_DIGEST_BYTES] == _digest(key, data):
@@ -89,17 +90,8 @@ def make_private_folder(folder: Path) -> None:
     """Make a folder of the cache, and those above it up to the cache's own, for their owner alone."""
     if folder != cache_folder() and folder != folder.parent and not folder.parent.exists():
         make_private_folder(folder.parent)
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-
-
-def open_private(path: Path) -> BinaryIO:
-    """Open a file for reading, or raise PermissionError if anyone else owns it or could have written it."""
-    file = open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")  # noqa: SIM115
-    status = os.fstat(file.fileno())
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022 or not stat.S_ISREG(status.st_mode):
-        file.close()
-        raise PermissionError(f"{path} is not private")
-    return file
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    system.make_private_folder(folder)
 
 
 def scratch_file() -> BinaryIO:

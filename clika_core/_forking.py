@@ -1,13 +1,14 @@
 """After a fork only one thread lives on, so the locks and counts that the others held must start over."""
 
 import contextlib
-import os
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
+
+from clika_core._system import system
 
 PATIENCE_SECONDS = 5
 
@@ -65,4 +66,4 @@ def _reset() -> None:
         target._after_fork()
 
 
-os.register_at_fork(before=_prepare, after_in_parent=_resume, after_in_child=_reset)
+system.register_at_fork(before=_prepare, after_in_parent=_resume, after_in_child=_reset)

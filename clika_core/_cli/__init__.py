@@ -24,6 +24,7 @@ from clika_core._cli.profile import profile
 from clika_core._cli.quantize import quantize
 from clika_core._cli.run import run
 from clika_core._errors import ClikaError
+from clika_core._system import system
 
 app = typer.Typer(
     add_completion=False,
@@ -46,7 +47,9 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A refusal or a warning is one line on standard error."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        system.use_utf8_in_pipes()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: complain("warning", str(message))

@@ -6,7 +6,7 @@ from support.jit.families import FAMILIES
 from support.jit.guards import compiling_for
 
 import clika_core as clika
-from clika_cpu.jit.target import Target, arm_features
+from clika_cpu.jit.target import Target
 
 RETURN = bytes.fromhex("c0035fd6")
 
@@ -56,4 +56,6 @@ def test_nothing_is_used_that_the_cores_name_implies_and_the_system_withholds(co
 
 
 def test_features_are_read_from_both_capability_words():
-    assert arm_features(1 << 20 | 1 << 64 + 13) == {"dotprod", "i8mm"}
+    from clika_cpu.loader.system.posix import features_among
+
+    assert features_among(1 << 20 | 1 << 64 + 13) == {"dotprod", "i8mm"}

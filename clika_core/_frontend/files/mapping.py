@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import os
 import shutil
@@ -15,16 +14,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from clika_core._cache import scratch_file
 from clika_core._errors import ClikaError, Status
+from clika_core._system import system
 from clika_core._types import Array
 
 # A smaller file is read whole, and may then be overwritten freely.
 MIN_MAPPED_BYTES = 1 << 20
 _COPIED_AT_ONCE = 8 << 20
-_MAP_FIXED = 0x10
-
-_map = ctypes.CDLL(None, use_errno=True).mmap
-_map.restype = ctypes.c_ssize_t
-_map.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
 
 
 class MappedFile(mmap.mmap):
@@ -64,8 +59,7 @@ class MappedFile(mmap.mmap):
 
     def show(self, file: BinaryIO) -> None:
         """Put the file's pages at this mapping's address, where the arrays over it go on finding them."""
-        if _map(self.address, len(self), mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fileno(), 0) == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        system.map_over(self.address, len(self), file)
 
     @property
     def address(self) -> int:
@@ -74,8 +68,8 @@ class MappedFile(mmap.mmap):
     def drop_pages(self, start: int, stop: int) -> None:
         """Take a range out of this process's resident memory. Reading it again brings it back."""
         start -= start % mmap.PAGESIZE
-        if start < stop and hasattr(mmap, "MADV_DONTNEED"):
-            self.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        if start < stop:
+            system.drop_pages(self, start, stop - start)
 
     def _was_rewritten(self) -> bool:
         if self.path is None:
@@ -98,10 +92,24 @@ def open_contents(path: Path) -> Contents:
         status = os.fstat(file.fileno())
         if status.st_size < MIN_MAPPED_BYTES:
             return file.read()
+        if not system.MAPPED_FILES_STAY_FREE:
+            return _private_copy(file)
         mapped = MappedFile(-1, status.st_size, mmap.MAP_PRIVATE, mmap.PROT_READ)
         mapped.show(file)
     mapped.path, mapped.opened = path.resolve(), status
     return mapped
+
+
+def _private_copy(file: BinaryIO) -> Contents:
+    """So that the file may be replaced or deleted. Without room on the disk, the copy is in memory."""
+    with contextlib.suppress(OSError), scratch_file() as copy:
+        shutil.copyfileobj(file, copy, _COPIED_AT_ONCE)
+        copy.flush()
+        mapped = MappedFile(copy.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.path = None
+        return mapped
+    file.seek(0)
+    return file.read()
 
 
 def file_behind(owner: object) -> MappedFile | None:

@@ -19,6 +19,7 @@ import numpy as np
 
 from clika_core._frontend.files.sources import COMPILED_MAGIC
 from clika_core._runtime.storage import codec
+from clika_core._system import system
 from clika_core._types import Array
 
 VERSION = 1
@@ -71,7 +72,7 @@ class Archive:
         for start in range(0, len(self._pages), CHUNK_BYTES):
             checksum = zlib.crc32(self._bytes[max(start, HEADER_BYTES) : start + CHUNK_BYTES].data, checksum)
             if len(self._pages) > CHUNK_BYTES:
-                self._pages.madvise(mmap.MADV_DONTNEED, start, CHUNK_BYTES)
+                system.drop_pages(self._pages, start, CHUNK_BYTES)
         if checksum != self._checksum:
             raise Damaged("damaged: its checksum does not match")
 
@@ -113,7 +114,7 @@ def _contents(file: BinaryIO, size: int) -> mmap.mmap:
     """A small file is read, and then holds no descriptor. A large one is mapped, and so shared between processes."""
     if size <= CHUNK_BYTES:
         file.seek(0)
-        file.readinto(pages := mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # type: ignore[attr-defined]
+        file.readinto(pages := mmap.mmap(-1, size, access=mmap.ACCESS_COPY))  # type: ignore[attr-defined]
         return pages
     pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):  # Weights are read a few percent faster from huge pages.

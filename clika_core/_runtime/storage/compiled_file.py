@@ -33,12 +33,12 @@ def open_checked(path: Path) -> Archive:
 
 def _shared_copy(file: BinaryIO, status: os.stat_result) -> Archive | None:
     """A copy in the cache is made once, and all processes map the same pages."""
-    identity = fingerprints.identity(status)
+    identity = fingerprints.identity(file)
     if identity is None or (folder := shelf.folder_for(hashlib.sha256(identity.encode()).hexdigest())) is None:
         return None
 
     def is_current() -> bool:
-        return fingerprints.identity(os.fstat(file.fileno())) == identity
+        return fingerprints.identity(file) == identity
 
     with contextlib.suppress(OSError, Damaged):
         if not (folder / shelf.BASE).exists():

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 from clika_core._cache import DiskCache
 from clika_core._plugins.registry import Registry
 from clika_core._runtime.threads import available_cpus
+from clika_core._system import system
 
 #: Some file systems keep times to two seconds, so a file could change again within them and show the same times.
 SETTLING_SECONDS = 2.5
@@ -32,32 +34,36 @@ _IMPORTED_AT = time.time()
 records = DiskCache("files", max_bytes=16 << 20)
 
 
-def identity(status: os.stat_result) -> str | None:
+def identity(file: BinaryIO) -> str | None:
     """Text that changes whenever the file does, since nobody can set back its change time. None if it is too new."""
-    now = time.time()
-    if now - status.st_ctime < SETTLING_SECONDS or abs(now - status.st_mtime) < SETTLING_SECONDS:
+    now, status, changed = time.time(), os.fstat(file.fileno()), system.change_time_ns(file)
+    if now - changed / 1e9 < SETTLING_SECONDS or abs(now - status.st_mtime) < SETTLING_SECONDS:
         return None
-    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_mtime_ns} {changed}"
 
 
 def digest_of_file(path: Path) -> str:
     """A SHA-256 digest of its contents, which are read only if its identity has not been seen."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
-        key = identity(status) if status.st_size >= _WORTH_A_RECORD else None
+        key = identity(file) if status.st_size >= _WORTH_A_RECORD else None
         if key is not None and (known := records.get(key)) is not None:
             return known.decode()
         digest = _digest_of_contents(file, status.st_size)
-        if key is not None and identity(os.fstat(file.fileno())) == key:
+        if key is not None and identity(file) == key:
             records.put(key, digest.encode())
     return digest
 
 
 def _digest_of_contents(file: BinaryIO, size: int) -> str:
     """The digest of its pieces' digests, so that all cores can share the work."""
+    position = threading.Lock()
 
     def digest_of_piece(start: int) -> bytes:
-        return hashlib.sha256(os.pread(file.fileno(), _PIECE_BYTES, start)).digest()
+        with position:
+            file.seek(start)
+            piece = file.read(_PIECE_BYTES)
+        return hashlib.sha256(piece).digest()
 
     if size <= _PIECE_BYTES:
         return digest_of_piece(0).hex()
@@ -76,7 +82,7 @@ def installation(plugins: Registry) -> str | None:
     libraries = [spec.origin for name in _LIBRARIES if (spec := importlib.util.find_spec(name)) and spec.origin]
     packages = ["clika_core", *(reference.partition(":")[0] for reference in plugins.entry_points.values())]
     statuses = [(path, os.stat(path)) for path in (*_files_of(packages), *libraries)]
-    if plugins.changed_in_process or any(status.st_ctime > _IMPORTED_AT for _, status in statuses):
+    if plugins.changed_in_process or any(system.written_at(status) > _IMPORTED_AT for _, status in statuses):
         return None
     files = [(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses]
     return hashlib.sha256(

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from clika_core._cache import cache_folder, make_private_folder, open_private
+from clika_core._cache import cache_folder, make_private_folder
 from clika_core._errors import invalid
 from clika_core._runtime.storage.archive import Archive
+from clika_core._system import system
 
 SECTION = "plans"
 BASE = "base"
@@ -50,7 +51,7 @@ def folder_for(key: str) -> Path | None:
 
 
 def read(path: Path) -> Archive:
-    with open_private(path) as file:
+    with system.open_private(path) as file:
         return Archive(file)
 
 

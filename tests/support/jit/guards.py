@@ -16,6 +16,7 @@ from clika_cpu import loader
 from clika_cpu.jit import compiler
 from clika_cpu.jit.image import writer
 from clika_cpu.jit.target import Target
+from clika_cpu.loader.code import anonymous_pages
 from clika_cpu.loader.layout import RESERVED_BYTES, Header, Outcome, Table
 
 # As floats these bytes are NaN, so that reading them spoils a result too.
@@ -23,7 +24,6 @@ CANARY = 0xFF
 GAP = 256
 
 HOST = Target.host()
-_LIBC = ctypes.CDLL(None)
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512cd"}
 X86_TARGETS = {
@@ -36,14 +36,21 @@ X86_TARGETS = {
 TARGETS = {"host": HOST} | {name: target for name, target in X86_TARGETS.items() if HOST.has(*target.features)}
 
 
+def forbid(page):
+    if HOST.is_windows:
+        assert ctypes.windll.kernel32.VirtualProtect(page, mmap.PAGESIZE, 1, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
+
+
 class Fenced:
     """A copy of an array that touches an inaccessible page at one end, and has canaries at the other."""
 
     def __init__(self, array, at_end):
         room = -(-(array.nbytes + GAP) // mmap.PAGESIZE) * mmap.PAGESIZE
-        pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+        pages = np.frombuffer(anonymous_pages(room + 2 * mmap.PAGESIZE), np.uint8)
         for page in (pages, pages[-mmap.PAGESIZE :]):
-            assert _LIBC.mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
+            forbid(ctypes.c_void_p(page.ctypes.data))
         inside = pages[mmap.PAGESIZE : -mmap.PAGESIZE]
         inside[:] = CANARY
         parts = np.split(inside, [room - array.nbytes if at_end else array.nbytes])

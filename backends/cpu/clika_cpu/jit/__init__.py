@@ -2,7 +2,7 @@
 
 import sys
 
-from clika_cpu.loader.system import require_memory
+from clika_cpu.loader.code import require_memory
 
 #: The size of LLVM's library, with room for what it allocates as it starts.
 LLVM_BYTES = 192 << 20

@@ -17,7 +17,7 @@ from clika_cpu.jit.codegen.values import BF16, F32, F64, I8, I16, I32, U8, Value
 from clika_cpu.jit.image import cache
 from clika_cpu.jit.image.linker import Linker
 from clika_cpu.jit.target import Target
-from clika_cpu.loader.system import MappedCode
+from clika_cpu.loader.code import MappedCode
 
 ROUNDS = 5
 #: About five milliseconds of work.
@@ -50,7 +50,7 @@ def _operations_per_second(dtype: np.dtype, target: Target, threads: int) -> flo
     sums = dtype if dtype in (F32, F64) else F32 if dtype == BF16 else I32
     # Enough independent sums to hide the instruction's latency on every core.
     lanes, chains = target.lanes * 4 // sums.itemsize, target.registers * 3 // 4
-    f = Function("kernel", 2, target)
+    f = Function("kernel", 2, target, entry=True)
     memory = f.pointer(f.parameters[0], sums)
     a, b, *totals = (f.variable((memory + i * lanes).load(lanes)) for i in range(2 + chains))
     for _ in f.loop(0, f.parameters[1]):
@@ -86,7 +86,7 @@ def _multiply_add(dtype: np.dtype, a: Value, b: Value, total: Value) -> Value:
 
 
 def _bytes_per_second(target: Target, threads: int) -> float:
-    f, lanes = Function("kernel", 2, target), target.lanes
+    f, lanes = Function("kernel", 2, target, entry=True), target.lanes
     memory, length = f.pointer(f.parameters[0], I32), f.parameters[1]
     total = f.variable(f.constant(0, I32, lanes))
     for at in f.loop(0, length, lanes):

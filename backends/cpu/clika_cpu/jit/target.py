@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 import ml_dtypes
 import numpy as np
 
-from clika_cpu.loader.processor import arm_capabilities
+from clika_cpu.loader.system import system
 
 _FLOAT = np.dtype(np.float32)
 
@@ -26,14 +26,25 @@ class Target:
     @functools.cache
     def host(cls) -> Target:
         triple = llvm.get_process_triple()
-        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-        if triple.startswith("aarch64") and "linux" in triple:
-            features |= arm_features(arm_capabilities())
+        features = system.arm_features() if system.MACHINE == "aarch64" else set()
+        if "apple" not in triple or system.MACHINE != "aarch64":  # LLVM cannot list the features of Apple's own cores.
+            features |= {name for name, present in llvm.get_host_cpu_features().items() if present}
         return cls(triple, llvm.get_host_cpu_name(), frozenset(features))
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
+    def stack_rules(self) -> list[str]:
+        """LLVM's attributes for what this system asks of a function beyond Linux's rules."""
+        if self.is_windows:  # Its stacks grow a page at a time, and what lies below the top may be overwritten.
+            return ["noredzone", '"probe-stack"="inline-asm"']
+        return ['"frame-pointer"="non-leaf"'] if "apple" in self.triple else []
 
     @property
     def elf_triple(self) -> str:
@@ -42,7 +53,9 @@ class Target:
 
     @property
     def is_supported(self) -> bool:
-        return self.has("avx2", "fma", "f16c") if self.is_x86 else self.triple.startswith(("aarch64", "arm64"))
+        if self.is_x86:
+            return self.has("avx2", "fma", "f16c")
+        return self.triple.startswith(("aarch64", "arm64")) and not self.is_windows
 
     @property
     def is_avx512(self) -> bool:
@@ -87,22 +100,16 @@ class Target:
     def feature_string(self) -> str:
         """The system may withhold features that the CPU's name implies, so those are switched off by name."""
         absent = sorted((_IMPLIED_ON_X86 if self.is_x86 else _IMPLIED_ON_ARM) - self.features)
-        # Apple and Microsoft keep this register for themselves.
+        # Apple keeps this register for itself.
         reserved = [] if self.is_x86 or "linux" in self.triple else ["reserve-x18"]
         return ",".join(
             [*(f"-{name}" for name in absent), *(f"+{name}" for name in [*sorted(self.features), *reserved])]
         )
 
 
-def arm_features(capabilities: int) -> set[str]:
-    """Those that LLVM does not look for by itself, from what `arm_capabilities` gives."""
-    return {name for name, bit in _ARM_CAPABILITY_BITS.items() if capabilities >> bit & 1}
-
-
-_ARM_CAPABILITY_BITS = {"lse": 8, "fullfp16": 10, "rcpc": 15, "dotprod": 20, "i8mm": 64 + 13, "bf16": 64 + 14}
 #: All that LLVM may use unasked. With each go those that build on it, such as the rest of SVE and SME.
 _IMPLIED_ON_ARM = {
-    *_ARM_CAPABILITY_BITS,
+    *("lse", "fullfp16", "rcpc", "dotprod", "i8mm", "bf16"),
     *("sve", "sve2", "sme", "mops", "cssc", "hbc", "cmpbr", "cpa", "mte", "ls64", "lse2", "lse128", "lsui", "lsfe"),
     *("rcpc-immo", "rcpc3", "rdm", "complxnum", "fp16fml", "fptoint", "fprcvt", "faminmax", "lut", "fp8", "flagm"),
     *("altnzcv", "jsconv", "pauth", "sb", "crc", "aes", "sha2", "sha3", "sm4"),

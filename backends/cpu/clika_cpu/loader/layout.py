@@ -13,6 +13,8 @@ SPACING = 16
 MAX_ARGUMENTS = 2048
 #: The most runs that go through one walk.
 MAX_JOINT_RUNS = 16
+#: Starts the name of an imported function that is called by Windows' convention.
+WINDOWS_PREFIX = "win64."
 
 
 class Outcome:

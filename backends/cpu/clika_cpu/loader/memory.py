@@ -8,11 +8,12 @@ import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from clika_core.backend import Array
-from clika_cpu.loader.system import anonymous_pages
+from clika_cpu.loader.code import anonymous_pages
 
 HUGE_PAGE = 2 << 20
 SLAB_BYTES = 32 << 20
@@ -64,7 +65,7 @@ weight_zeros = _Slabs().zeros
 class _Lease(np.ndarray):
     """The base of a large output. It hands its pages back when the last view of them dies."""
 
-    home: tuple[weakref.ref[Memory], mmap.mmap]
+    home: tuple[weakref.ref[Memory], Any]
 
     def __del__(self) -> None:
         # A caller's own view of this base is a `_Lease` too, but has no home.
@@ -77,7 +78,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.arenas: list[Array] = []
-        self.spare: dict[int, list[mmap.mmap]] = {}
+        self.spare: dict[int, list[Any]] = {}
         self.programs = 0
         #: The most arena bytes asked for since the last review, and the calls left until the next.
         self.peak = self.countdown = 0
@@ -121,7 +122,7 @@ class Memory:
         lease.home = weakref.ref(self), pages
         return np.ndarray(shape, dtype, lease)
 
-    def take_back(self, pages: mmap.mmap) -> None:
+    def take_back(self, pages: Any) -> None:
         """Beyond a modest amount, blocks are kept only in step with the demand for them."""
         capacity = len(pages)
         spare = self.spare.setdefault(capacity, [])

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
 
-from clika_cpu.loader.system import MappedCode
+from clika_cpu.loader.code import MappedCode
+from clika_cpu.loader.system import system
 
 # cpuid(leaf, subleaf, registers):
 # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi; cpuid; store all four; pop rbx; ret
@@ -30,30 +30,23 @@ _LEAVES = {
     (_EXTENDED + 8, 0): "b",
     (_EXTENDED + 0x21, 0): "a",
 }
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 
 @functools.cache
 def fingerprint() -> str | None:
     """The same in two processes only if the same code would be generated for both. None if that cannot be told."""
-    machine = os.uname().machine
-    if machine == "x86_64":
+    if system.MACHINE == "x86_64":
         facts = _x86_facts()
-    elif machine == "aarch64" and sys.platform == "linux":
-        facts = _arm_facts()
+    elif system.MACHINE == "aarch64" and sys.platform in ("linux", "darwin"):
+        facts = system.arm_model()
     else:
         return None
-    return " ".join([sys.platform, machine, *facts])
-
-
-def arm_capabilities() -> int:
-    """Linux's two words of AArch64 features that programs may use, the first in the low 64 bits."""
-    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    return int(getauxval(_AT_HWCAP) | getauxval(_AT_HWCAP2) << 64)
+    return " ".join([sys.platform, system.MACHINE, *facts])
 
 
 def _x86_facts() -> list[str]:
-    code = MappedCode({"bytes": _CPUID + _XGETBV, "imports": {}, "exports": {"cpuid": 0, "xgetbv": len(_CPUID)}})
+    both = _XGETBV + system.ARGUMENT_ADAPTER + _CPUID
+    code = MappedCode({"bytes": both, "imports": {}, "exports": {"xgetbv": 0, "cpuid": len(_XGETBV)}})
     word = ctypes.c_uint32
 
     @functools.cache
@@ -71,9 +64,3 @@ def _x86_facts() -> list[str]:
     if cpuid(1, 0)["c"] & _OSXSAVE:
         words.append(ctypes.CFUNCTYPE(word)(code.exports["xgetbv"])())
     return [f"{word:x}" for word in words]
-
-
-def _arm_facts() -> list[str]:
-    with open("/proc/cpuinfo") as file:
-        models = {"".join(line.split()) for line in file if line.startswith(("CPU ", "Features", "Hardware"))}
-    return [f"{arm_capabilities():x}", *sorted(models)]

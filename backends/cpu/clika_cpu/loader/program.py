@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import functools
 import itertools
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +12,12 @@ import numpy as np
 
 from clika_core.backend import Array, LoadContext, Node, ProgramImage, StepTime, invalid, raise_if_stopped
 from clika_cpu.loader import interpreter
+from clika_cpu.loader.code import MappedCode
 from clika_cpu.loader.joint import spread_table
 from clika_cpu.loader.layout import MAX_JOINT_RUNS, RESERVED_BYTES, Header, Log, Outcome, Table, Values
 from clika_cpu.loader.memory import REUSED_BYTES, Memory
 from clika_cpu.loader.regions import resize_stacks, with_whole_regions
 from clika_cpu.loader.sizes import SizeProgram
-from clika_cpu.loader.system import MappedCode
 from clika_cpu.loader.workers import MAX_THREADS, WORKERS, Walk, scheduler_of, usable_threads, walk_aside
 
 MAX_KEPT_SIZES = 64
@@ -229,14 +228,13 @@ class NativeProgram:
             kept.append(records[: log[Log.COUNT]].copy())
             return outcome
 
-        origin = time.perf_counter() - time.clock_gettime(time.CLOCK_MONOTONIC)
         self._carry_on(logging_walk(call.address, arrays, Table.FIRST_ENTRY, 0), call, arrays, outputs, logging_walk)
         costs = np.frombuffer(self._contents["costs"], np.int64).reshape(-1, 2).tolist()
         for step, start, end in with_whole_regions(np.concatenate(kept).tolist(), self._regions):
             name, nodes = self._step(step)
             if nodes:  # The others are part of their region's time.
                 flops, moved = map(call.values.__getitem__, costs[step])
-                times.append(StepTime(f"jit:{name}", nodes, origin + start / 1e9, (end - start) / 1e9, flops, moved))
+                times.append(StepTime(f"jit:{name}", nodes, start / 1e9, (end - start) / 1e9, flops, moved))
 
     def _step(self, number: int) -> tuple[str, Sequence[Node]]:
         """Its name and nodes, by its number in the table."""

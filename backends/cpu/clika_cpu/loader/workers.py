@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from clika_core.backend import raise_if_stopped
-from clika_cpu.loader import system
+from clika_cpu.loader.code import MappedCode, allocate_for_ever, keep_for_ever
 from clika_cpu.loader.layout import SCRATCH_BYTES, Board, Header, Seat
+from clika_cpu.loader.system import system
 
 MAX_THREADS = 1024
 POLL_SECONDS = 0.01
@@ -62,7 +62,7 @@ class Scheduler:
     """The code of `jit/image/scheduler.py`. It is never freed, since the workers live in it."""
 
     def __init__(self, linked: Mapping[str, Any]) -> None:
-        system.keep_for_ever(code := system.MappedCode(linked))
+        keep_for_ever(code := MappedCode(linked))
         self.address, self.work = code.address, code.exports["work"]
         self.together = code.exports["together"]
         self.walk: Walk = _WALK(code.exports["walk"])
@@ -71,10 +71,10 @@ class Scheduler:
 
 class Workers:
     def __init__(self) -> None:
-        self.board = system.allocate_for_ever(8 * _BOARD_WORDS)
+        self.board = allocate_for_ever(8 * _BOARD_WORDS)
         self._words = (_WORD * _BOARD_WORDS).from_address(self.board)
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        system.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         """A child process has none of the workers, and starts its own when it first needs them."""
@@ -91,7 +91,7 @@ class Workers:
                 start = self.board + 8 * seat
                 ctypes.memset(start, 0, 8 * Seat.WORDS)
                 self._words[seat + Seat.INDEX], self._words[seat + Seat.BOARD] = index, self.board
-                self._words[seat + Seat.SCRATCH] = system.allocate_for_ever(SCRATCH_BYTES)
+                self._words[seat + Seat.SCRATCH] = allocate_for_ever(SCRATCH_BYTES)
                 system.start_native_thread(scheduler.work, start, start + 8 * Seat.MUTEX, start + 8 * Seat.CONDITION)
                 self.threads = index + 1
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from clika_cpu.jit.codegen.values import BOOL, I32, I64, Index, Number, Pointer, Value, literal, mangled, type_name
 from clika_cpu.jit.target import Target
-
-PATIENT_SPINS = 4096
+from clika_cpu.loader.layout import WINDOWS_PREFIX
 
 
 class Variable:
@@ -31,10 +30,14 @@ class Variable:
 
 
 class Function:
-    """Takes int64 parameters, and returns an int64."""
+    """Takes int64 parameters, and returns an int64.
 
-    def __init__(self, name: str, parameters: int, target: Target) -> None:
-        self.name, self.target = name, target
+    On every system, generated functions call each other as on Linux. Only an `entry`, which the system or Python calls,
+    follows the system's own convention.
+    """
+
+    def __init__(self, name: str, parameters: int, target: Target, *, entry: bool = False) -> None:
+        self.name, self.target, self._is_entry = name, target, entry
         self.parameters = [Value(self, I64, 1, f"%p{i}") for i in range(parameters)]
         self.declarations: dict[str, str] = {}
         self._numbers = itertools.count()
@@ -60,8 +63,9 @@ class Function:
         return value
 
     def call(self, name: str, like: Value | None, *args: object, pure: bool = False) -> Any:
-        """Call an intrinsic, a C function or another generated one, whose result has the type of `like`."""
+        """Call an intrinsic or a generated function, whose result has the type of `like`."""
         result, texts = "void" if like is None else like.type, [str(arg) for arg in args]
+        result = f"win64cc {result}" if name.startswith(WINDOWS_PREFIX) else result
         types = (text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts)
         if name not in self.declarations:
             self.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
@@ -69,6 +73,10 @@ class Function:
         if like is None:
             return self.line(instruction)
         return (self.compute if pure else self.emit)(like.dtype, like.lanes, instruction)
+
+    def call_c(self, name: str, like: Value, *args: object) -> Any:
+        """Call a function of the system's C library."""
+        return self.call(WINDOWS_PREFIX * self.target.is_windows + name, like, *args)
 
     def call_address(self, address: Value, *args: Index) -> Value:
         return self.emit(
@@ -190,21 +198,12 @@ class Function:
             yield leave_if
         self.line(f"br label %{body}\n{after}:")
 
-    def relax(self, spins: Value) -> None:
-        """After a while, let whoever is waited for have this core. A busy neighbour would keep it, so not at once."""
-        for is_long in self.cases((spins > PATIENT_SPINS) & (spins % 64).equals(0)):
-            if is_long:
-                self.call("sched_yield", self.constant(0, I32))
-            elif self.target.is_x86:
-                self.call("llvm.x86.sse2.pause", None)
-            else:
-                self.call("llvm.aarch64.hint", None, "i32 1")
-
     def give(self, result: Index) -> None:
         self.line(f"ret {self.value(result)}\n{self._label()}:")
 
     def text(self) -> str:
-        header = f"define i64 @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+        convention = "win64cc " * (self._is_entry and self.target.is_windows)
+        header = f"define {convention}i64 @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
         return "\n".join([header, *self._allocations, *self._lines, "ret i64 0\n}"])
 
     def _label(self) -> str:
@@ -220,5 +219,8 @@ class Function:
 def module_text(*functions: Function) -> str:
     declarations = {name: text for f in functions for name, text in f.declarations.items()}
     outside = (text for name, text in declarations.items() if all(f.name != name for f in functions))
-    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+    rules = " ".join(
+        ['nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"', *functions[0].target.stack_rules]
+    )
+    attributes = f"attributes #0 = {{ {rules} }}"
     return "\n".join([*outside, *(f.text() for f in functions), attributes])

@@ -155,7 +155,7 @@ def _from_c_library(name: str, operands: Sequence[Value]) -> Value:
         array.store(value)
     for lane in f.loop(0, lanes):
         arguments = [array[lane] for array in spilled]
-        spilled[0][lane] = f.call(name + "f" * (dtype == F32), arguments[0], *arguments)
+        spilled[0][lane] = f.call_c(name + "f" * (dtype == F32), arguments[0], *arguments)
     return spilled[0].load(lanes)
 
 

@@ -82,7 +82,7 @@ class Linker:
         return {name_of(symbol): offset_of(symbol) for symbol in symbols if symbol.info == _GLOBAL_FUNCTION}
 
     def contents(self, exports: dict[str, int]) -> dict[str, Any]:
-        """What `loader.system.MappedCode` takes."""
+        """What `loader.code.MappedCode` takes."""
         imports = {name: stub + 8 for name, stub in self._stubs.items()}
         return {"bytes": bytes(self._code), "imports": imports, "exports": exports}
 

@@ -14,7 +14,8 @@ import llvmlite.binding as llvm
 
 from clika_core.backend import raise_if_stopped
 from clika_cpu.jit.target import Target
-from clika_cpu.loader.system import processor_count, require_memory
+from clika_cpu.loader.code import require_memory
+from clika_cpu.loader.system import system
 
 # Writing and parsing a kernel's IR takes a sixth of its time and holds the GIL, so more threads would wait.
 MAX_THREADS = 8
@@ -36,7 +37,7 @@ def compile_all(
     """
     helpers = _Helpers(target)
     try:
-        helpers.start(min(processor_count(), MAX_THREADS, len(generators)) - 1)
+        helpers.start(min(system.processor_count(), MAX_THREADS, len(generators)) - 1)
         under_way: dict[str, int] = {}
         for key, generate in generators.items():
             raise_if_stopped()

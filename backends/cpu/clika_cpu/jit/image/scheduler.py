@@ -4,8 +4,7 @@ Every thread is dealt a run of tasks, so that it meets the same rows layer after
 front, then takes from the back of the others' runs, so that a thread that is descheduled holds nobody up.
 """
 
-import time
-
+from clika_cpu.jit.codegen import system_calls
 from clika_cpu.jit.codegen.function import Function, Variable, module_text
 from clika_cpu.jit.codegen.values import BOOL, I32, I64, Index, Pointer, Value
 from clika_cpu.jit.image.sizes import evaluate
@@ -43,7 +42,7 @@ def _walk(target: Target) -> Function:
 
     `arrays` is a tuple of numpy arrays. `log`, unless it is 0, is the address of a `Log`.
     """
-    f = Function("walk", 4, target)
+    f = Function("walk", 4, target, entry=True)
     walk = _Walk(f)
     walk.check_arrays()
     position = f.variable(f.parameters[2])
@@ -98,7 +97,7 @@ class _Walk:
         tasks = f.call_address(kernel, arguments, -1, scratch)
         with f.when(self._log.differs(0)):
             record = self._next_record()
-            record[0], record[1] = step, _clock(f)
+            record[0], record[1] = step, system_calls.nanoseconds(f)
         for shared in f.cases((tasks > 1) & (threads > 1)):
             if shared:
                 f.call("share", tasks, self.table[Table.BOARD], threads, kernel, arguments, tasks, scratch)
@@ -106,7 +105,7 @@ class _Walk:
                 for task in f.loop(0, f.max(tasks, -tasks)):
                     _do_task(f, kernel, arguments, task, scratch)
         with f.when(self._log.differs(0)):
-            self._next_record()[2] = _clock(f)
+            self._next_record()[2] = system_calls.nanoseconds(f)
             f.pointer(self._log)[Log.COUNT] = f.pointer(self._log)[Log.COUNT] + 1
         header[Header.STEP] = step
         return tasks
@@ -126,7 +125,7 @@ class _Walk:
 
     def pause_if_late(self, resume: Value) -> None:
         f, deadline = self.f, self._deadline
-        now = _clock(f)
+        now = system_calls.nanoseconds(f)
         deadline.set(f.select(deadline.get() > 0, deadline.get(), now + SLICE_NANOSECONDS))
         with f.when(now > deadline.get()):
             self._leave(Outcome.PAUSED, resume)
@@ -162,12 +161,12 @@ def _share(target: Target) -> Function:
         seat = _seat(board, i)
         (seat + Seat.TASKS).atomic_store(begin | (end << 32))
         with f.when((seat + Seat.ASLEEP).atomic_load().differs(0)):
-            _c_call(f, "pthread_cond_signal", seat + Seat.CONDITION)
+            system_calls.wake(f, seat + Seat.CONDITION)
     others = left - f.call("drain", left, address, f.value(0), scratch)
     spins = f.variable(0)
     with f.repeat() as leave_if:
         leave_if((board + Board.DONE).atomic_load() >= others)
-        f.relax(spins.get())
+        system_calls.relax(f, spins.get())
         spins.set(spins.get() + 1)
     (board + Board.HELD).atomic_store(0)
     return f
@@ -204,23 +203,23 @@ def _drain(target: Target) -> Function:
 
 def _work(target: Target) -> Function:
     """work(seat) is a worker's whole life: it spins for a while after each task, then sleeps."""
-    f = Function("work", 1, target)
+    f = Function("work", 1, target, entry=True)
     seat = f.pointer(f.parameters[0])
     board, spins, deadline = seat[Seat.BOARD], f.variable(0), f.variable(0)
-    _c_call(f, "pthread_mutex_lock", seat + Seat.MUTEX)
+    system_calls.lock(f, seat + Seat.MUTEX)
     with f.repeat():
         done = f.call("drain", board, board, seat[Seat.INDEX], seat[Seat.SCRATCH])
         with f.when(done > 0):
             (f.pointer(board) + Board.DONE).atomic_add(done)
             spins.set(0)
-        f.relax(spins.get())
+        system_calls.relax(f, spins.get())
         with f.when((spins.get() % 64).equals(63)):
-            now = _clock(f)
+            now = system_calls.nanoseconds(f)
             deadline.set(f.select(spins.get() < 64, now + SPIN_NANOSECONDS, deadline.get()))
             with f.when(now > deadline.get()):
                 # A signal that comes just too early is lost; its tasks are then taken by others.
                 (seat + Seat.ASLEEP).atomic_store(1)
-                _c_call(f, "pthread_cond_wait", seat + Seat.CONDITION, seat + Seat.MUTEX)
+                system_calls.sleep(f, seat + Seat.CONDITION, seat + Seat.MUTEX)
                 (seat + Seat.ASLEEP).atomic_store(0)
                 spins.set(0)
         spins.set(spins.get() + 1)
@@ -269,13 +268,3 @@ def _do_task(f: Function, kernel: Value, arguments: Value, task: Index, scratch:
 
 def _seat(board: Pointer, index: Index) -> Pointer:
     return board + (index * Seat.WORDS + Board.SEATS)
-
-
-def _clock(f: Function) -> Value:
-    now = f.local(I64, 2)
-    _c_call(f, "clock_gettime", f.constant(time.CLOCK_MONOTONIC, I32), now)
-    return now[0] * 1_000_000_000 + now[1]
-
-
-def _c_call(f: Function, name: str, *args: object) -> None:
-    f.call(name, f.constant(0, I32), *args)

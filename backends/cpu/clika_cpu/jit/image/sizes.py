@@ -95,7 +95,7 @@ class SizeWriter:
 
 def evaluate(target: Target) -> Function:
     """evaluate(values, instructions, words) runs a size program. It stops, and gives 1, at an overflow."""
-    f = Function("evaluate", 3, target)
+    f = Function("evaluate", 3, target, entry=True)
     values, instructions = f.pointer(f.parameters[0]), f.pointer(f.parameters[1])
     for at in f.loop(0, f.parameters[2], 4):
         operation, result = instructions[at], instructions[at + 1]

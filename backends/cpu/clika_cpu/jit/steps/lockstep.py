@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from clika_cpu.jit.codegen import system_calls
 from clika_cpu.jit.codegen.step_function import StepFunction
 from clika_cpu.jit.codegen.values import Index, Pointer
 from clika_cpu.loader.layout import SPACING
@@ -35,5 +36,5 @@ def in_lockstep(
         spins = f.variable(0)
         with f.repeat() as leave_if:
             leave_if(counters.atomic_load() >= (serial + 1) * members)
-            f.relax(spins.get())
+            system_calls.relax(f, spins.get())
             spins.set(spins.get() + 1)
