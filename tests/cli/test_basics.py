@@ -1,5 +1,6 @@
 """Help, refusals, and the commands that only describe: demo, devices and inspect."""
 
+import re
 import subprocess
 import sys
 
@@ -30,7 +31,7 @@ def test_runs_as_a_module_and_fails_in_one_line(tmp_path):
         [sys.executable, "-m", "clika_core", "run", "x"], cwd=tmp_path, capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr == "error: cannot open x: No such file or directory\n"
+    assert re.fullmatch("error: cannot open x: [^\\n]*(No such file|not found|cannot find)[^\\n]*\\n", done.stderr)
 
 
 @pytest.mark.parametrize("arguments", [["nope"], ["run"], ["run", "m", "--threads", "0"], ["demo", "--what"]])

@@ -3,6 +3,7 @@
 import html.parser
 import itertools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -128,8 +129,8 @@ def test_page_is_self_contained_and_names_stay_text(cli):
     for index, node in enumerate(model.graph.node):
         node.name = f"{name}{index}"
     model.graph.input[0].name = model.graph.node[0].input[0] = name
-    onnx.save(model, "<b>.onnx")
-    cli("profile", "<b>.onnx", "--html", "page.html")
+    onnx.save(model, path := "&b.onnx" if os.name == "nt" else "<b>.onnx")
+    cli("profile", path, "--html", "page.html")
     page = Page("page.html")
     assert name in page.text
     assert not {"script", "img", "link", "b"} & {tag for tag, _ in page.tags}

@@ -101,7 +101,7 @@ def test_reads_files_as_people_save_them(cli, files, inputs):
         ("--fetch hiden", "similar names: 'hidden'"),
         ("--fetch hidden --fetch y -o y.npy", "use a .npz file"),
         ("-o y.csv", "saved as .npz, .npy or .pb"),
-        ("-o absent/y.npy", "cannot write absent/y.npy"),
+        ("-o absent/y.npy", "cannot write absent"),
     ],
 )
 def test_refusals(cli, files, arguments, message):

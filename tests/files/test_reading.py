@@ -208,12 +208,15 @@ def test_external_data_by_a_bare_name_and_in_a_subfolder(tmp_path, monkeypatch):
     ],
 )
 def test_bad_external_data(tmp_path, monkeypatch, entries, status, cause):
+    if sys.platform == "win32" and entries.get("location") in ("link.bin", "up/outside.bin"):
+        pytest.skip("an ordinary user cannot make links on Windows")
     folder = tmp_path / "model"
     external_model(folder, **{key: value.format(root=tmp_path) for key, value in entries.items()})
     (tmp_path / "outside.bin").write_bytes(W.tobytes())
-    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
     (folder / "folder").mkdir()
-    (folder / "up").symlink_to(tmp_path)
+    if sys.platform != "win32":
+        (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+        (folder / "up").symlink_to(tmp_path)
     (folder / "pointer.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
     monkeypatch.chdir(folder)
     with refused(status, cause):
@@ -229,6 +232,7 @@ def test_external_data_needs_a_path(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shared", [[], ["11aa"], ["22bb"], ["11aa", "22bb"]])
+@pytest.mark.posix
 def test_links_of_the_hugging_face_cache(tmp_path, shared):
     blobs, snapshot = tmp_path / "models--org--repo/blobs", tmp_path / "models--org--repo/snapshots/abc/onnx"
     external_model(blobs)
@@ -243,12 +247,14 @@ def test_links_of_the_hugging_face_cache(tmp_path, shared):
     np.testing.assert_array_equal(weight_of(snapshot / "m.onnx"), W)
 
 
+@pytest.mark.posix
 def test_a_link_to_a_model_finds_the_data_beside_the_model(tmp_path):
     (tmp_path / "current.onnx").symlink_to(external_model(tmp_path / "v2"))
     np.testing.assert_array_equal(weight_of(tmp_path / "current.onnx"), W)
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors through /proc")
+@pytest.mark.posix
 def test_a_mapped_data_file_holds_no_descriptor(tmp_path):
     proto = parse(RELU, **{f"w{index}": W for index in range(50)})
     path = save_external(proto, tmp_path / "m.onnx")

@@ -112,6 +112,7 @@ def resident_kilobytes(path):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="measures resident memory through /proc")
+@pytest.mark.posix
 def test_pages_are_resident_only_between_reading_and_dropping(tmp_path):
     onnx.save(linear(W), path := tmp_path / "m.onnx")
     model = clika.OnnxModel.open(path)
@@ -133,6 +134,7 @@ def test_arrays_in_memory_are_left_alone():
 
 
 @pytest.mark.parametrize("content", [b"short", linear(weights(seed=1)).SerializeToString()], ids=["cut", "same size"])
+@pytest.mark.posix
 def test_a_file_rewritten_in_place_is_noticed(tmp_path, content):
     onnx.save(linear(W), path := tmp_path / "m.onnx")
     os.utime(path, (0, 0))

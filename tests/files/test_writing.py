@@ -99,11 +99,12 @@ def test_other_runtimes_read_it(tmp_path, layout):
 def test_saving_onto_the_file_it_was_opened_from(tmp_path, layout):
     save_model(read_model(linear(W)), path := tmp_path / "m.onnx")
     path.chmod(0o640)
+    mode = path.stat().st_mode
     model, count = read_model(path), len(contents(tmp_path))
     for _ in range(3):
         save_model(model, path)
         np.testing.assert_array_equal(run_elsewhere(path, {"x": X})[0], X @ W)
-        assert [found.stat().st_mode & 0o777 for found in tmp_path.iterdir()] == [0o640] * count
+        assert [found.stat().st_mode for found in tmp_path.iterdir()] == [mode] * count
     np.testing.assert_array_equal(to_array(model.graph.initializers["w"].const_value), W)
 
 

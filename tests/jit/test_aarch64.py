@@ -1,9 +1,10 @@
-"""The JIT on AArch64: a sample is cross-compiled everywhere, and every case runs where qemu is installed."""
+"""The JIT on AArch64 and other systems: a sample is cross-compiled, and every case runs under qemu."""
 
 import pytest
+from support.jit.cases import Case, normal
 from support.jit.emulation import ARM_TARGETS, IS_INSTALLED, Emulator, load_on_host
 from support.jit.families import FAMILIES
-from support.jit.guards import compiling_for
+from support.jit.guards import X86_TARGETS, compiling_for
 
 import clika_core as clika
 from clika_cpu.jit.target import Target
@@ -55,6 +56,35 @@ def test_nothing_is_used_that_the_cores_name_implies_and_the_system_withholds(co
     assert not capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("target", "wait"),
+    [
+        (Target("arm64-apple-darwin23.0.0", "apple-m1", frozenset({"dotprod"})), "pthread_cond_wait"),
+        (Target("x86_64-pc-windows-msvc", "haswell", X86_TARGETS["avx2"].features), "win64.SleepConditionVariableSRW"),
+    ],
+    ids=["macos", "windows"],
+)
+def test_kernels_for_other_systems_link_and_import_only_by_their_rules(target, wait):
+    images = []
+    with compiling_for(target, lambda program, _: images.append(program.image), load_on_host):
+        for case in (Case("y = Tan(x)", x=normal("N")), *(members[0] for members in FAMILIES.values())):
+            clika.load(case.model(dynamic=True), optimize=False).close()
+    imports = {name for image in images for part in ("code", "scheduler") for name in image.contents[part]["imports"]}
+    assert {wait, "win64." * target.is_windows + "tanf"} <= imports
+    assert all(name.startswith("win64.") == target.is_windows for name in imports)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_INSTALLED, reason="needs qemu-user and gcc-aarch64-linux-gnu")
+def test_the_code_for_an_apple_core_runs_under_qemu(tmp_path):
+    """Apple's number for its clock names another clock on Linux, which the walk only compares with itself."""
+    target = Target("arm64-apple-darwin23.0.0", "apple-m2", frozenset({"dotprod", "i8mm", "lse", "fullfp16"}))
+    with Emulator(target, tmp_path).running():
+        for members in FAMILIES.values():
+            members[1].check(dynamic=True, threads=[2])
+
+
+@pytest.mark.posix
 def test_features_are_read_from_both_capability_words():
     from clika_cpu.loader.system.posix import features_among
 

@@ -83,6 +83,7 @@ def thousand_calls(jit):
 
 
 @pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.posix
 def test_a_thousand_calls_of_which_a_third_are_stopped_leave_right_answers_and_no_leak(jit):
     alone(thousand_calls, jit)
 
@@ -204,5 +205,6 @@ def fork_and_exit_with_calls_pending():
     loop.set_exception_handler(lambda *_: None)  # It would report the tasks that never ended.
 
 
+@pytest.mark.posix
 def test_a_forked_child_serves_and_the_process_exits_although_calls_are_pending():
     alone(fork_and_exit_with_calls_pending)

@@ -73,6 +73,7 @@ def fork_during_compiles():
 
 
 @pytest.mark.parametrize("scenario", [fork_during_runs, fork_during_compiles])
+@pytest.mark.posix
 def test_a_forked_child_serves(scenario, tmp_path):
     alone(scenario, CLIKA_CACHE_DIR=str(tmp_path))
 
@@ -131,6 +132,7 @@ def press_ctrl_c(when):
 
 
 @pytest.mark.parametrize("name", LONG_RUNS)
+@pytest.mark.posix
 def test_ctrl_c_stops_a_run_within_a_second_and_the_graph_serves_on(name):
     alone(interrupt, name)
 

@@ -1,7 +1,6 @@
 """ModelGraph from compiling to closing, and CompileOptions."""
 
 import gc
-import os
 import pickle
 import types
 import weakref
@@ -295,7 +294,7 @@ def test_options_reach_the_compilers():
     ],
 )
 def test_threads_default_to_what_affinity_and_the_quota_allow(tmp_path, monkeypatch, membership, files, quota):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    monkeypatch.setattr("clika_core._system.system.processor_count", lambda: 8)
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 
 import numpy as np
 import onnx
@@ -25,6 +24,7 @@ def path(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("step", ["optimize", "finalize"])
+@pytest.mark.posix
 def test_a_file_emptied_after_compiling_is_refused(path, step):
     graph = clika.OnnxModel.open(path).compile()
     path.write_bytes(b"")
@@ -78,6 +78,8 @@ def test_a_finalized_graph_serves_on_and_plans_again_whatever_happens_to_its_fil
 
 
 def load_many_data_files(path):
+    import resource
+
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     mapping.MIN_MAPPED_BYTES = 1
     for _ in ("cold", "warm"):
@@ -85,6 +87,7 @@ def load_many_data_files(path):
     assert clika.OnnxModel.open(path).compile().finalize().is_finalized
 
 
+@pytest.mark.posix
 def test_a_model_may_have_more_data_files_than_the_process_has_descriptors(tmp_path):
     tables = {f"w{i}": np.full(300, i, np.float32) for i in range(100)}
     source = model(f"(float[300] x) => (float[300] y) {{ y = Sum(x, {', '.join(tables)}) }}", **tables)

@@ -2,9 +2,7 @@
 
 import gc
 import os
-import pwd
 import random
-import resource
 import shutil
 import signal
 import stat
@@ -208,6 +206,7 @@ def test_weights_given_in_memory_never_reach_the_disk(cache):
     assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < w.nbytes // 10
 
 
+@pytest.mark.posix
 def test_it_is_private_and_trusts_no_entry_that_others_could_write(path, cache):
     previous = os.umask(0)
     try:
@@ -236,7 +235,8 @@ def test_the_least_recently_used_entry_goes_and_its_graph_serves_on(tmp_path, ca
     (cache / shelf.SECTION / "a user's own").mkdir()
     for folder in entries(cache):
         os.utime(folder, (1, 1))
-    assert [is_warm(paths[0]), is_warm(paths[2]), is_warm(paths[0]), len(entries(cache))] == [1, 0, 1, 3]
+    left = 4 if sys.platform == "win32" else 3  # There, a mapped file keeps its name until it is unmapped.
+    assert [is_warm(paths[0]), is_warm(paths[2]), is_warm(paths[0]), len(entries(cache))] == [1, 0, 1, left]
     shutil.rmtree(cache)
     paths[1].unlink()
     computes(graphs[1], LARGE + 1)
@@ -255,10 +255,11 @@ def test_what_is_past_the_bound_or_would_fill_the_disk_is_not_stored(path, cache
         clika.load(path)
 
 
+@pytest.mark.posix
 def test_a_user_without_a_home_folder_does_without(tmp_path, monkeypatch):
     for name in ("CLIKA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     monkeypatch.chdir(tmp_path)
     computes(clika.load(saved(linear(LARGE[:, :-7]), "model.onnx")), LARGE[:, :-7])
     assert os.listdir() == ["model.onnx"]
@@ -266,6 +267,8 @@ def test_a_user_without_a_home_folder_does_without(tmp_path, monkeypatch):
 
 def load_past_a_quota(path, on_signal):
     """The system ends the write in the middle: with the process, or with the error of a full disk."""
+    import resource
+
     signal.signal(signal.SIGXFSZ, getattr(signal, on_signal))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
@@ -277,6 +280,7 @@ def load_until_killed(path):
     clika.load(path)
 
 
+@pytest.mark.posix
 def test_a_full_disk_or_a_kill_in_mid_write_leaves_no_entry(tmp_path, cache):
     path = str(saved(linear(LARGE), tmp_path / "model.onnx"))
     alone(load_past_a_quota, path, "SIG_IGN")

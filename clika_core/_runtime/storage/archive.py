@@ -116,6 +116,7 @@ def _contents(file: BinaryIO, size: int) -> mmap.mmap:
         file.seek(0)
         file.readinto(pages := mmap.mmap(-1, size, access=mmap.ACCESS_COPY))  # type: ignore[attr-defined]
         return pages
+    file.seek(0, os.SEEK_END)  # Mapping moves the position on Windows, so nothing may be left in the read buffer.
     pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     with contextlib.suppress(AttributeError, OSError):  # Weights are read a few percent faster from huge pages.
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -156,6 +156,7 @@ class Layout:
         fields = FIELDS.pack(COMPILED_MAGIC, VERSION, checksum, len(self._index), self._head_bytes, self.size)
         file.seek(0)
         file.write(fields + hashlib.sha256(fields + head).digest())
+        file.flush()
         file.seek(0)
         os.fsync(file.fileno())
         Archive(file).check_whole()
