@@ -12,6 +12,7 @@ from clika_core._compiler.regions.draft import MAX_BODY_BYTES, RegionTarget
 from clika_core._compiler.shape_rules import rule_of
 from clika_core._errors import ClikaError, unsupported
 from clika_core._ir.graph import FlatGraph
+from clika_core._ir.growth import APPENDING
 from clika_core._ir.nodes import Node
 from clika_core._ir.regions import region_of
 from clika_core._plugins.kernels import Kernel
@@ -77,7 +78,8 @@ class Assigner:
 
     def assign(self, node: Node) -> Assignment:
         first = self._on(self.device, node)
-        if first.worker is not None or not self.falls_back:
+        # The host would append to its own copy of a state's caches.
+        if first.worker is not None or not self.falls_back or node.operator == f"clika.{APPENDING}":
             return first
         second = self._on(self.host, node)
         return second if second.worker is None else attrs.evolve(first, device=second.device, worker=second.worker)

@@ -49,7 +49,7 @@ class Engine:
         self.interface = contents.interface()
         self._names = self.interface.input_names
         #: Whether a state's caches can grow in place.
-        self.can_append = device == host and options.jit
+        self.can_append = options.jit if device == host else hasattr(device, "copy_corner")
         takes_numbers = all(spec.kind == "tensor" and spec.dtype != object for spec in self.interface.inputs)
         self._has_quick_path = device == host and takes_numbers and not options.memory_limit
         self.local = threading.local()

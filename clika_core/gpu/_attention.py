@@ -5,10 +5,11 @@ from __future__ import annotations
 import attrs
 
 from clika_core.gpu._scalars import FLOAT32, identity, operation
+from clika_core.gpu._single_query import finish_row, generate_single_query
 from clika_core.gpu._source import Point, Source
-from clika_core.gpu._steps import Launch
+from clika_core.gpu._steps import Launch, only_if
 from clika_core.gpu._target import Target
-from clika_core.loops import Attention, View, accumulator, dims
+from clika_core.loops import Attention, Dim, View, accumulator, dims
 
 #: The threads that share a query, and the keys in a tile.
 LANES, KEYS = 16, 32
@@ -37,7 +38,7 @@ class Tile:
         }
 
 
-def generate_attention(kernel: Attention, target: Target) -> Launch | None:
+def generate_attention(kernel: Attention, target: Target) -> list[Launch] | None:
     """None if no tile fits the device."""
     key_depth, value_depth = kernel.k.shape[2], kernel.v.shape[2]
     assert isinstance(key_depth, int) and isinstance(value_depth, int)
@@ -46,8 +47,14 @@ def generate_attention(kernel: Attention, target: Target) -> Launch | None:
     for queries_per_thread in (2, 1):
         tile = Tile(target.threads, queries_per_thread, key_depth, value_depth)
         if sum(4 * rows * width + 16 for rows, width in tile.arrays.values()) <= target.local_memory:
-            return _TiledAttention(kernel, tile, target).generate()
+            tiled, are_many = _TiledAttention(kernel, tile, target).generate(), _unless_one(kernel.shape[1])
+            single = generate_single_query(kernel, target)
+            return [tiled] if single is None else [*only_if(1 - are_many, [single]), *only_if(are_many, [tiled])]
     return None
+
+
+def _unless_one(count: Dim) -> Dim:
+    return dims.minimum(dims.maximum(count - 1, 1 - count), 1)
 
 
 class _TiledAttention:
@@ -132,15 +139,8 @@ class _TiledAttention:
 
     def _write(self) -> None:
         s, kernel = self._s, self._kernel
-        keys = s.size(kernel.k.shape[1])
         for i, (row, total) in enumerate(zip(self._rows, self._totals, strict=True)):
             with s.loop(self._columns, unroll=True) as j:
                 at = [self._batch, s.let(f"{self._first} + {row}"), s.let(f"{self._lane} + {j} * {LANES}")]
                 with s.block(f"if ({at[1]} < {s.size(kernel.shape[1])} && {at[2]} < {self._tile.value_depth})"):
-                    result = s.let(f"sums[{i}][{j}] / {total}", "float")
-                    with s.block(f"if (!({total if kernel.nan_to_zero else keys} > 0))"):
-                        # Weights of zero still give NaN where a value is not finite.
-                        s.line(f"{result} = 0.0f;")
-                        with s.loop(keys) as key:
-                            s.line(f"{result} += 0.0f * {s.element(kernel.v, [self._batch, key, at[2]])};")
-                    Point(s, at, {accumulator(FLOAT32): result}).store(kernel.stores)
+                    finish_row(s, kernel, at, f"sums[{i}][{j}]", total)

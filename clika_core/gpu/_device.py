@@ -130,7 +130,13 @@ class Accelerator(Device):
         if self._is_dense(tensor) and self._is_dense(into):
             self.move(self.locate(into)[0], self.locate(tensor)[0], tensor.nbytes)
         elif tensor.nbytes:
-            self._copy_strided(into, tensor)
+            self._copy_strided(into, tensor, tensor.shape)
+        return into
+
+    def copy_corner(self, tensor: Any, into: Any, shape: Sequence[int]) -> Any:
+        """Copy the elements whose coordinates are below `shape` to the same coordinates of `into`, and return that."""
+        if math.prod(shape):
+            self._copy_strided(into, tensor, shape)
         return into
 
     def dense(self, tensor: Any) -> Any:
@@ -159,11 +165,11 @@ class Accelerator(Device):
     def _is_dense(self, tensor: Any) -> bool:
         return tensor.flags.c_contiguous and self.locate(tensor)[1] == 0
 
-    def _copy_strided(self, destination: Any, source: Any) -> None:
+    def _copy_strided(self, destination: Any, source: Any, extents: Sequence[int]) -> None:
         """In the widest words that both layouts allow, so that one kernel serves all types and all strides."""
         memories, offsets = zip(*map(self.locate, (destination, source)), strict=True)
         word = math.gcd(8, source.dtype.itemsize, *offsets, *destination.strides, *source.strides)
-        shape = (*source.shape, source.dtype.itemsize // word)
+        shape = (*extents, source.dtype.itemsize // word)
         sizes = {f"n{axis}": extent for axis, extent in enumerate(shape)}
         for side, tensor, offset in zip("ds", (destination, source), offsets, strict=True):
             low, high = _span(tensor, offset)

@@ -6,6 +6,7 @@ import numpy as np
 
 from clika_core._ir.nodes import Node
 from clika_core._plugins.kernels import KernelSet
+from clika_core.gpu._small_types import SMALL_TYPES
 from clika_core.gpu._target import Target
 from clika_core.loops import Lowerer
 
@@ -15,12 +16,19 @@ lowering = KernelSet(family="kernel")
 @functools.cache
 def lowerer(dtypes: frozenset[np.dtype]) -> Lowerer:
     """`lowering` is complete by now, as the scheduler imports every kind of kernel."""
-    return Lowerer(dtypes, lowering)
+    return Lowerer(dtypes, lowering, for_states=True)
 
 
 def refusal(node: Node, target: Target) -> str | None:
     """Why generated code cannot compute the node on a device with these limits, or None if it can."""
-    return lowerer(target.dtypes).declines(node) or _too_large(node, target) or _needs_float64(node, target)
+    reason = _computes_in_small_types(node) or lowerer(target.dtypes).declines(node)
+    return reason or _too_large(node, target) or _needs_float64(node, target)
+
+
+def _computes_in_small_types(node: Node) -> str | None:
+    small = [x.dtype for x in (*node.inputs, *node.outputs) if x is not None and x.dtype in SMALL_TYPES]
+    converts = node.op_type in ("Cast", "CastLike")
+    return f"no generated kernel for {small[0]}" if small and not converts else None
 
 
 def _too_large(node: Node, target: Target) -> str | None:

@@ -23,7 +23,8 @@ from clika_core.gpu._limits import Refused
 from clika_core.gpu._lowerings import lowerer, refusal
 from clika_core.gpu._pacing import Pace
 from clika_core.gpu._schedule import Scheduler
-from clika_core.gpu._steps import FAULT, FAULT_WORDS, LibraryError, Memory, Step
+from clika_core.gpu._size_table import SizeTable, rounded_up
+from clika_core.gpu._steps import FAULT, FAULT_WORDS, SIZE_TABLE, Launch, LibraryError, Memory, Step
 from clika_core.gpu._weights import resident
 from clika_core.gpu._workspace import Workspace
 from clika_core.loops import Buffer, Loop, LoopKernel, dims, plan_memory
@@ -33,12 +34,13 @@ MAX_BINDINGS = 64
 
 @attrs.frozen
 class Binding:
-    """All that follows from one set of sizes."""
+    """All that follows from one set of sizes, or with a `SizeTable` from all the sets that have one key."""
 
     key: Hashable
     calls: Sequence[Call]
     slot_bytes: list[int]
-    output_shapes: Sequence[tuple[int, ...]]
+    #: Of the blocks that stand in for the inputs and the outputs in a recording.
+    end_bytes: list[int]
     pace: Pace = attrs.Factory(Pace)
 
 
@@ -50,6 +52,16 @@ class Program:
         self._partition, self._device = partition, partition.device
         self._lowered = lowerer(self._device.target.dtypes).lower(partition)
         self._output_shapes = [dims.evaluator(value.shape or ()) for value in partition.outputs]
+        written = {store.target.buffer for kernel in self._lowered.kernels for store in kernel.stores}
+        read = {view.buffer for kernel in self._lowered.kernels for view in kernel.reads()}
+        #: The positions of the inputs that hold a state's caches, and of the other inputs that a kernel reads.
+        self._caches = [i for i, buffer in enumerate(self._lowered.inputs) if buffer in written]
+        self._read = [i for i, buffer in enumerate(self._lowered.inputs) if buffer in read - written]
+        self._ends = [
+            0 if position in self._caches else buffer.size * buffer.dtype.itemsize
+            for position, buffer in enumerate([*self._lowered.inputs, *self._lowered.outputs])
+        ]
+        self._end_bytes = Table(self._ends)
         self._lock = threading.Lock()
         self._workspace = Workspace(self._device)
         self._most_threads: dict[str, int] = {}
@@ -95,7 +107,12 @@ class Program:
         library = functools.partial(device.matmul, precision=self._partition.options.precision)
         scheduler = Scheduler(lowered.kernels, device.target, library, self._most_threads)
         parts = {kernel: scheduler.steps(kernel) for kernel in lowered.kernels}
-        steps = [step for part in parts.values() for step in part]
+        steps: Sequence[Step] = [step for part in parts.values() for step in part]
+        self._place_temporaries(steps)
+        self._table = None
+        if self._caches:
+            self._table = SizeTable(steps, [*itertools.chain(*self._plan.demands), *self._ends])
+            steps = self._table.steps
         try:
             self._executable = Executable(steps, device.target, device.build)
         except Refused as error:
@@ -107,14 +124,16 @@ class Program:
         self._bindings: dict[Hashable, Binding] = {}
         self._workspace.clear()
 
+    def _place_temporaries(self, steps: Sequence[Step]) -> None:
+        fixed = {FAULT, *self._lowered.inputs, *self._lowered.outputs}
+        self._plan = plan_memory([[b for b in step.buffers if b not in fixed and b.constant is None] for step in steps])
+        self._demands = Table(size for demands in self._plan.demands for size in demands)
+
     def _place_buffers(self, steps: Sequence[Step]) -> None:
-        """Number the memory of a run: the fault report, the weights, the arena's slots, the inputs, the outputs."""
+        """Number the memory of a run: the fault report, the weights, the arena's slots, inputs, outputs, the sizes."""
         used = dict.fromkeys(buffer for step in steps for buffer in step.buffers)
         weights = [buffer for buffer in used if buffer.constant is not None]
-        ends = [*self._lowered.inputs, *self._lowered.outputs]
-        fixed = {FAULT, *weights, *ends}
-        self._plan = plan_memory([[buffer for buffer in step.buffers if buffer not in fixed] for step in steps])
-        self._demands = Table(size for demands in self._plan.demands for size in demands)
+        ends = [*self._lowered.inputs, *self._lowered.outputs, SIZE_TABLE]
         self._weights = [resident(buffer, self._partition.weights) for buffer in weights]
         places: dict[Buffer, int] = {buffer: place for place, buffer in enumerate([FAULT, *weights])}
         first_slot = len(places)
@@ -123,27 +142,39 @@ class Program:
         self._places = [[places[buffer] for buffer in step.buffers] for step in steps]
         self._checks_indices = FAULT in used
 
-    def _bind(self, sizes: Mapping[str, int]) -> Binding:
-        if (key := tuple(sizes.items())) not in self._bindings:
+    def _bind(self, sizes: Mapping[str, int], key: Hashable) -> Binding:
+        if key not in self._bindings:
             if len(self._bindings) >= MAX_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
-            offsets = self._plan.offsets(self._demands(sizes).tolist(), 1)
+            demands, calls = self._demands(sizes), self._executable.bind(sizes)
+            end_bytes = self._end_bytes(sizes)
+            if self._table is not None:  # All the sizes with this key must fit.
+                demands, end_bytes = rounded_up(demands), rounded_up(end_bytes)
+                calls = [self._with_spare_groups(call) for call in calls]
+            offsets = self._plan.offsets(demands.tolist(), 1)
             slot_bytes = [end - start for start, end in itertools.pairwise(offsets)]
-            shapes = [shape(sizes) for shape in self._output_shapes]
-            self._bindings[key] = Binding(key, self._executable.bind(sizes), slot_bytes, shapes)
+            self._bindings[key] = Binding(key, calls, slot_bytes, end_bytes.tolist())
         return self._bindings[key]
 
+    def _with_spare_groups(self, call: Call) -> Call:
+        step = self._executable.steps[call.number]
+        is_fixed = not isinstance(step, Launch) or isinstance(step.groups, int)
+        return call if is_fixed else call._replace(groups=int(rounded_up(np.array(call.groups))))
+
     def _run(self, inputs: list[Any], sizes: Mapping[str, int], times: list[StepTime] | None) -> list[Any]:
-        device, workspace, binding = self._device, self._workspace, self._bind(sizes)
-        kinds = zip(binding.output_shapes, self._lowered.outputs, strict=True)
-        outputs = [device.empty(shape, buffer.dtype) for shape, buffer in kinds]
+        device, workspace = self._device, self._workspace
+        table, key = (None, tuple(sizes.items())) if self._table is None else self._table(sizes)
+        binding, kinds = self._bind(sizes, key), zip(self._output_shapes, self._lowered.outputs, strict=True)
+        outputs = [device.empty(shape(sizes), buffer.dtype) for shape, buffer in kinds]
+        tables = [] if table is None else [workspace.with_sizes(table)]
         # A replay must copy the inputs and outputs, which pays only where there are more launches than copies.
-        may_replay = device.can_capture and times is None and len(binding.calls) > len(inputs) + len(outputs) + 1
-        if may_replay and not binding.pace.is_needed and workspace.is_repeated(binding.key):
-            self._replay(binding, inputs, outputs)
+        may_replay = device.can_capture and times is None and len(binding.calls) > len(self._read) + len(outputs) + 1
+        key = key, *(device.address(inputs[position]) for position in self._caches)
+        if may_replay and not binding.pace.is_needed and workspace.is_repeated(key):
+            self._replay(binding, key, inputs, outputs, tables)
         else:
             ends = [device.locate(tensor)[0] for tensor in (*inputs, *outputs)]
-            memory = [workspace.fault, *self._weights, *workspace.blocks(binding.slot_bytes), *ends]
+            memory = [workspace.fault, *self._weights, *workspace.blocks(binding.slot_bytes), *ends, *tables]
             if times is not None:
                 times += self._timed(binding.calls, memory, sizes)
             elif binding.pace.is_needed:
@@ -161,14 +192,22 @@ class Program:
         for number, function, groups, sizes in calls:
             function(groups, [memory[place] for place in places[number]], sizes)
 
-    def _replay(self, binding: Binding, inputs: list[Any], outputs: list[Any]) -> None:
-        """A recording has fixed addresses, so the inputs and outputs pass through blocks of the workspace."""
+    def _replay(
+        self, binding: Binding, key: Hashable, inputs: list[Any], outputs: list[Any], tables: list[Memory]
+    ) -> None:
+        """A recording has fixed addresses, so all but a state's caches pass through blocks of the workspace."""
         device, workspace, slots = self._device, self._workspace, len(binding.slot_bytes)
-        blocks = workspace.blocks([*binding.slot_bytes, *(tensor.nbytes for tensor in (*inputs, *outputs))])
-        for tensor, block in zip(inputs, blocks[slots:], strict=False):
-            device.move(block, device.locate(tensor)[0], tensor.nbytes)
-        memory = [workspace.fault, *self._weights, *blocks]
-        workspace.recording(binding.key, lambda: self._enqueue(binding.calls, memory))()
+        blocks = workspace.blocks([*binding.slot_bytes, *binding.end_bytes])
+        for position in self._caches:
+            blocks[slots + position] = device.locate(inputs[position])[0]
+        for position in self._read:
+            device.move(blocks[slots + position], device.locate(inputs[position])[0], inputs[position].nbytes)
+
+        def enqueue() -> None:
+            self._enqueue(binding.calls, [fault, *self._weights, *blocks, *tables])
+
+        fault = workspace.fault  # Making it is not part of a recording.
+        workspace.recording(key, enqueue)()
         for tensor, block in zip(outputs, blocks[slots + len(inputs) :], strict=True):
             device.move(device.locate(tensor)[0], block, tensor.nbytes)
 

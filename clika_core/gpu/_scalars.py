@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from clika_core.gpu._small_types import SMALL_FLOATS, SMALL_TYPES, code_of, narrowed, widened
+
 _INFIX = {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^", "shr": ">>"}
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "shl": "<<"}
 _RENAMED = {"abs": "fabs", "round": "rint", "rem": "fmod"}
@@ -25,6 +27,8 @@ def c_type(dtype: np.dtype) -> str:
 
 
 def literal(value: Any, dtype: np.dtype) -> str:
+    if dtype in SMALL_TYPES:
+        return f"(u8){code_of(value, dtype)}"
     if is_half(dtype):
         return f"(u16){np.array(value, dtype).view(np.uint16)}"
     if dtype.kind != "f":
@@ -47,10 +51,15 @@ def identity(op: str, dtype: np.dtype) -> str:
 def cast(x: str, source: np.dtype, dtype: np.dtype) -> str:
     if source == dtype:
         return x
+    if source in SMALL_TYPES:
+        return cast(*widened(x, source), dtype)
     if is_half(source):
         return cast(f"from_{source.name}({x})", FLOAT32, dtype)
-    if is_half(dtype):
-        return f"to_{dtype.name}({f'round_to_odd({x})' if source == np.float64 else f'(float){x}'})"
+    if is_half(dtype) or dtype in SMALL_FLOATS:
+        single = f"round_to_odd({x})" if source == np.float64 else f"(float){x}"
+        return f"to_{dtype.name}({single})" if is_half(dtype) else narrowed(single, dtype)
+    if dtype in SMALL_TYPES:
+        return narrowed(cast(x, source, np.dtype(np.int64)), dtype)
     if dtype.kind == "b":
         return f"({x} != 0)"
     if source.kind == "f" and dtype.kind in "iu":

@@ -11,7 +11,9 @@ from clika_core._errors import unsupported
 from clika_core.gpu._attention import generate_attention
 from clika_core.gpu._limits import fitted
 from clika_core.gpu._loops import generate_loop
+from clika_core.gpu._low_bit import LowBitMatMul, generate_low_bit
 from clika_core.gpu._operands import Product
+from clika_core.gpu._recurrence import Recurrence, generate_recurrence
 from clika_core.gpu._scalars import is_half
 from clika_core.gpu._splitting import unfused_attention, with_fewer_parameters, without_epilogue
 from clika_core.gpu._steps import Launch, LibraryCall, Step
@@ -82,8 +84,11 @@ class Scheduler:
             case Pool():
                 return [generate_pool(kernel, target)]
             case Attention():
-                tiled = generate_attention(kernel, target)
-                return [tiled] if tiled else self._each(unfused_attention(kernel))
+                return generate_attention(kernel, target) or self._each(unfused_attention(kernel))
+            case LowBitMatMul():
+                return generate_low_bit(kernel, target)
+            case Recurrence():
+                return [generate_recurrence(kernel, target)]
             case Convolution() if kernel.group > 1 and dims.at_most(kernel.shape[-1], FEW_FILTERS * kernel.group):
                 return [generate_depthwise(kernel, target)]
             case Convolution() | MatMul():

@@ -19,6 +19,8 @@ Function: TypeAlias = Callable[[int, Sequence[Memory], Array], None]
 #: Where a kernel reports an index that is out of range: its own number from 1, the index, and the axis's size.
 FAULT_WORDS = 3
 FAULT = Buffer(np.dtype(np.int64), FAULT_WORDS)
+#: Where the kernels of a program with a state find their sizes.
+SIZE_TABLE = Buffer(np.dtype(np.int64), 1)
 
 
 @attrs.frozen(kw_only=True)
@@ -69,3 +71,8 @@ class Launch(_Step):
 
 
 Step: TypeAlias = Launch | LibraryCall
+
+
+def only_if(flag: Dim, launches: Sequence[Launch]) -> list[Launch]:
+    """The launches, left out of the runs in which `flag` is 0 instead of 1."""
+    return [] if flag == 0 else [attrs.evolve(launch, groups=launch.groups * flag) for launch in launches]

@@ -6,6 +6,8 @@ import attrs
 import ml_dtypes
 import numpy as np
 
+from clika_core.gpu import _small_types
+
 
 @attrs.frozen
 class Dialect:
@@ -34,6 +36,7 @@ typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64;
 #define GROUP ((idx)get_group_id(0))
 #define THREAD ((int)get_local_id(0))
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
+#define MEMORY_BARRIER barrier(CLK_GLOBAL_MEM_FENCE)
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
 #define float_of_bits as_float
 #define bits_of_float as_uint
@@ -61,6 +64,9 @@ FUNCTION u16 to_float16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y)
 """)
 
 _SHARED = """\
+#ifndef MEMORY_BARRIER /* It orders a work-group's accesses to global memory too, as CUDA's only barrier does. */
+#define MEMORY_BARRIER BARRIER
+#endif
 FUNCTION float from_bfloat16(u16 x) { return float_of_bits((u32)x << 16); }
 FUNCTION u16 to_bfloat16(float x) {
     u32 bits = bits_of_float(x);
@@ -97,16 +103,19 @@ class Target:
     compute_units: int = 1
     #: If not, nodes with float64 tensors are declined.
     has_float64: bool = True
+    #: Whether the device's arrays can hold float8, int4 and their like, which casts then convert.
+    has_small_types: bool = False
     #: The float32 lanes of a CPU, whose work-items each walk a stretch with OpenCL's vector types. 0 on a GPU.
     vector_width: int = 0
 
     @property
     def dtypes(self) -> frozenset[np.dtype]:
         """The types that tensors may have in generated kernels."""
-        return _DTYPES | {np.dtype(np.float64)} if self.has_float64 else _DTYPES
+        dtypes = _DTYPES | {np.dtype(np.float64)} if self.has_float64 else _DTYPES
+        return dtypes | _small_types.SMALL_TYPES if self.has_small_types else dtypes
 
     def prelude(self, *, wide: bool) -> str:
         """The text that starts a program. Positions are 64-bit if `wide`; otherwise 32-bit, which is quicker."""
         # No tensor is float64 on a device that lacks it, but an expression may pass through it.
         types = f"typedef {'i64' if wide else 'i32'} idx; typedef {'double' if self.has_float64 else 'float'} f64;\n"
-        return self.dialect.prelude + types + _SHARED
+        return self.dialect.prelude + types + _SHARED + (_small_types.FUNCTIONS if self.has_small_types else "")

@@ -46,10 +46,10 @@ class Tile:
 
 
 def generate_tiled(product: Product, target: Target) -> list[Launch]:
-    return _TiledProduct(product, target).generate()
+    return TiledProduct(product, target).generate()
 
 
-class _TiledProduct:
+class TiledProduct:
     def __init__(self, product: Product, target: Target) -> None:
         self._product, self._target, self._kind = product, target, c_type(product.dtype)
         self._tile = tile = Tile.choose(product, target)

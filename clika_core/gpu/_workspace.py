@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from clika_core._types import Array
 from clika_core.gpu._device import Accelerator
 from clika_core.gpu._steps import FAULT, FAULT_WORDS, Memory
 
@@ -22,6 +23,7 @@ class Workspace:
     def __init__(self, device: Accelerator) -> None:
         self._device = device
         self._fault: Memory | None = None
+        self._sizes: Memory | None = None
         self._blocks: dict[int, tuple[int, Memory]] = {}
         self._recordings: dict[Hashable, Callable[[], None]] = {}
         self._runs: Counter[Hashable] = Counter()
@@ -37,7 +39,14 @@ class Workspace:
     def clear(self) -> None:
         self._recordings.clear()
         self._blocks.clear()
-        self._fault = None
+        self._fault = self._sizes = None
+
+    def with_sizes(self, table: Array) -> Memory:
+        """The block that kernels read their sizes from, which now holds `table`. All tables have one length."""
+        if self._sizes is None:
+            self._sizes = self._device.reserve(table.nbytes)
+        self._device.write(self._sizes, table)
+        return self._sizes
 
     def blocks(self, counts: Sequence[int]) -> list[Memory]:
         """One of at least each count of bytes."""

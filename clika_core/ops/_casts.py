@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from clika_core._element_types import TYPE_CODES, element_type
 from clika_core._errors import invalid
 from clika_core._ir.loops.builder import Builder
-from clika_core._ir.loops.tensor import Tensor
+from clika_core._ir.loops.tensor import Tensor, clamp
 from clika_core._plugins.operators import Operator
 from clika_core.ops._context import Context, Fact, Inferred, result
 from clika_core.ops._upgrading import Rewrite
@@ -25,6 +26,9 @@ def infer_cast(c: Context, x: Fact, *, to: int, **rounding: Any) -> Inferred:
 
 
 def lower_cast(b: Builder, x: Tensor, *_: Tensor, dtype: np.dtype, saturate: int = 1, round_mode: Any = "up") -> Tensor:
+    if saturate and dtype.name.startswith("float") and dtype.itemsize == 1 and x.dtype != dtype:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = clamp(x if x.dtype == np.float64 else x.cast(np.float32), -largest, largest)
     return x.cast(dtype)
 
 

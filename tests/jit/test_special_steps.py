@@ -11,7 +11,7 @@ import pytest
 from skl2onnx import to_onnx
 from sklearn.ensemble import ExtraTreesRegressor, GradientBoostingClassifier, RandomForestClassifier
 from support.jit.cases import Case, fed, integers, normal, weights
-from support.jit.families import coded_bits, few_bits
+from support.jit.families import coded_bits, few_bits, recurrent
 from support.jit.guards import TARGETS, compiling_for
 
 import clika_core as clika
@@ -20,32 +20,17 @@ from clika_cpu.jit import packing
 from clika_cpu.jit.image import cache
 from clika_cpu.jit.target import Target
 
-
-def _recurrent(op, hidden, direction="forward", *, layout=0, complete=False, more="", kernel=None):
-    gates, sides = {"LSTM": 4, "GRU": 3, "RNN": 1}[op], 1 + (direction == "bidirectional")
-    state = normal(*(("M", sides) if layout else (sides, "M")), hidden)
-    operands = {"w": weights(sides, gates * hidden, 5), "r": weights(sides, gates * hidden, hidden, scale=hidden**-0.5)}
-    if complete:
-        operands |= {"b": weights(sides, 2 * gates * hidden), "n": integers(0, "H", "M", dtype=np.int32), "h": state}
-        operands |= {"c": state} if op == "LSTM" else {}
-    settings = f'hidden_size={hidden}, direction="{direction}", layout={layout}{more}'
-    outputs = "y, y1, y2" if op == "LSTM" else "y, y1"
-    x = normal(*(("M", "H") if layout else ("H", "M")), 5)
-    text = f"{outputs} = {op}<{settings}>(x, {', '.join(operands)})"
-    return Case(text, opset=22, kernel=kernel or op.lower(), tolerance=3, x=x, **operands)
-
-
 CASES = [
-    _recurrent("LSTM", 32),
-    _recurrent("LSTM", 21, "bidirectional", complete=True),
-    _recurrent("GRU", 19, "reverse", complete=True, more=", linear_before_reset=1"),
-    _recurrent("GRU", 16, "bidirectional", layout=1, complete=True, more=", linear_before_reset=1"),
-    _recurrent("GRU", 35, "bidirectional", complete=True, kernel="gru.reset_first"),
-    _recurrent("RNN", 40, "bidirectional", complete=True),
-    _recurrent("RNN", 7, more=', activations=["Relu"]', kernel="rnn.relu"),
+    recurrent("LSTM", 32),
+    recurrent("LSTM", 21, "bidirectional", complete=True),
+    recurrent("GRU", 19, "reverse", complete=True, more=", linear_before_reset=1"),
+    recurrent("GRU", 16, "bidirectional", layout=1, complete=True, more=", linear_before_reset=1"),
+    recurrent("GRU", 35, "bidirectional", complete=True, kernel="gru.reset_first"),
+    recurrent("RNN", 40, "bidirectional", complete=True),
+    recurrent("RNN", 7, more=', activations=["Relu"]', kernel="rnn.relu"),
     # Large enough for threads to share each time step.
-    _recurrent("LSTM", 200, "bidirectional", complete=True),
-    _recurrent("GRU", 230, complete=True),
+    recurrent("LSTM", 200, "bidirectional", complete=True),
+    recurrent("GRU", 230, complete=True),
     Case("y = CumSum(a, axis)", kernel="scan", a=integers(0, 1, "B", "9*N"), axis=1),
     Case("y = CumProd<exclusive=1, reverse=1>(a, axis)", opset=26, kernel="scan", a=normal("B", "H", "M"), axis=1),
     few_bits(4, 32, 1120, 70),
@@ -72,7 +57,7 @@ def test_matches_the_numpy_kernels(case, target):
 
 @pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
 def test_recurrences_without_steps_or_without_a_batch(op):
-    case = _recurrent(op, 5, "bidirectional", complete=True)
+    case = recurrent(op, 5, "bidirectional", complete=True)
     case.sizes = ({"H": 2, "M": 3}, {"H": 0, "M": 3}, {"H": 2, "M": 0})
     case.check(True)
 
@@ -170,7 +155,7 @@ def test_close_releases_the_weights_of_newly_generated_code_at_once(monkeypatch,
 
 
 def test_callers_who_find_the_pool_busy_finish_a_shared_recurrence_alone():
-    case = _recurrent("LSTM", 200)
+    case = recurrent("LSTM", 200)
     feeds = next(case.feeds(dynamic=False))
     with clika.load(case.model(dynamic=False), threads=2) as graph, ThreadPoolExecutor(4) as callers:
         results = {b"".join(y.tobytes() for y in run) for run in callers.map(graph.run, [feeds] * 200)}

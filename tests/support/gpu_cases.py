@@ -2,7 +2,7 @@
 
 import numpy as np
 from support.jit.cases import Case, anything, byte_weights, fed, integers, normal, uniform, weights
-from support.jit.families import FAMILIES
+from support.jit.families import FAMILIES, few_bits, recurrent
 
 
 def _updates():
@@ -51,14 +51,37 @@ def _extremes():
     yield Case(text, q=normal(1, 3, 4), k=normal(1, 4, 3), v=fed(values), mask=mask, zero=0.0)
 
 
-OWN_FAMILIES = {"updates": list(_updates()), "extremes": list(_extremes())}
-#: The GPU backends leave low-bit products and experts to the CPU, as their lists of gaps say.
+def _low_bit_products():
+    shapes = (4, 32, 1120, 70, False), (4, 16, 44, 129, True), (2, 64, 192, 5, True), (8, 128, 256, 64, True)
+    for *shape, zeros in shapes:
+        yield _named(few_bits(*shape, zeros=zeros), f"matmul_{shape[0]}bit")
+
+
+def _recurrences():
+    yield recurrent("LSTM", 21, "bidirectional", complete=True)
+    yield recurrent("GRU", 19, "reverse", layout=1, complete=True, more=", linear_before_reset=1")
+    yield recurrent("GRU", 300, "bidirectional", complete=True)
+    yield recurrent("RNN", 7)
+
+
+def _named(case, kernel):
+    case.kernel = kernel
+    return case
+
+
+OWN_FAMILIES = {
+    family.__name__.lstrip("_"): list(family()) for family in (_updates, _extremes, _low_bit_products, _recurrences)
+}
+#: The CPU's cases of low bits have forms that the GPU backends leave to it, as they do experts.
 GPU_FAMILIES = {name: cases for name, cases in FAMILIES.items() if name not in ("low_bits", "experts")} | OWN_FAMILIES
 
 _IMAGE = normal("B", 6, "H", "W")
 _ATTENTION = "t = Transpose<perm=[0, 2, 1]>(k) r = MatMul(q, t) s = Add(r, m) p = Softmax(s) y = MatMul(p, v)"
 #: Each with the kernel that a GPU must compute it with.
 SAMPLES = [
+    _named(few_bits(4, 16, 40, 21, zeros=True), "matmul_4bit"),
+    recurrent("GRU", 3, "bidirectional", complete=True),
+    Case(_ATTENTION, kernel="attention", q=normal(2, 1, 5), k=normal(2, "4 * N", 5), v=normal(2, "4 * N", 3), m=0.5),
     Case(
         "t = Gather(a, i) y = Mul(t, t)", kernel="map", a=normal("N", 5, dtype=np.float16), i=integers("-N", "N-1", "M")
     ),

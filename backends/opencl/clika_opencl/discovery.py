@@ -65,6 +65,7 @@ def target_of(native: cl.Device) -> Target:
         largest_buffer=native.max_mem_alloc_size,
         compute_units=native.max_compute_units,
         has_float64="cl_khr_fp64" in native.extensions.split(),
+        has_small_types=True,
         vector_width=min(max(native.native_vector_width_float, 4), 16) if is_cpu else 0,
     )
 

@@ -46,14 +46,19 @@ class Lowerer:
     are those of the `Operator` records, built in or not, and the backend's own `extra` ones, which go first. An extra
     lowering is a `Kernel` whose function is written like an operator's `lower`, and whose `family` is like `fuses_as`.
 
-    With `for_decoders`, kernels may write into a partition's input, which is how a state's caches grow in place, and
-    an `Attention` kernel may have a `sink` and `lookups`.
+    With `for_states`, kernels may write into a partition's input, which is how a state's caches grow in place. With
+    `for_decoders`, an `Attention` kernel may have a `sink` and `lookups`.
     """
 
     def __init__(
-        self, dtypes: Collection[np.dtype], extra: Iterable[Kernel] = (), *, for_decoders: bool = False
+        self,
+        dtypes: Collection[np.dtype],
+        extra: Iterable[Kernel] = (),
+        *,
+        for_states: bool = False,
+        for_decoders: bool = False,
     ) -> None:
-        self._dtypes, self._extra, self._for_decoders = set(dtypes), extra, for_decoders
+        self._dtypes, self._extra, self._for_states, self._for_decoders = set(dtypes), extra, for_states, for_decoders
 
     @functools.cached_property
     def _extra_by_name(self) -> dict[str, Kernel]:
@@ -68,7 +73,7 @@ class Lowerer:
         if region_of(node):  # Each node of its bodies has been asked about.
             return self._lacking_type(node)
         entry = self._lowering_of(node)
-        if entry is None or node.resolved is None or (node.operator == f"clika.{APPENDING}" and not self._for_decoders):
+        if entry is None or node.resolved is None or (node.operator == f"clika.{APPENDING}" and not self._for_states):
             return "no generated kernel"
         if not entry.factory and len(node.inputs) > _most_inputs(entry.function):
             return "it has too many inputs"

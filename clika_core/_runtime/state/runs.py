@@ -40,6 +40,10 @@ class Values(NamedTuple):
         return self._replace(pools=self.pools.copied(self.pools.length)) if self.pools else self
 
 
+def _is_settled(values: Values, engine: Engine) -> bool:
+    return values.pools is not None and values.device == engine.device and values.pools.stream is engine.stream
+
+
 class StatefulRun:
     """Once it is computed, it has its `results`, and the state's `next_values`."""
 
@@ -55,7 +59,7 @@ class StatefulRun:
         if bound is not None:
             pairs = zip(wiring.visible.output_names, wiring.visible.buffers(bound), strict=True)
             self._buffers = {name: buffer for name, buffer in pairs if buffer is not None}
-        self._values = values if values.pools and values.device == engine.device else self._settled(values)
+        self._values = values if _is_settled(values, engine) else self._settled(values)
 
     @staticmethod
     def compute_all(runs: Sequence[StatefulRun], options: ExecutionOptions | None) -> None:
@@ -101,14 +105,15 @@ class StatefulRun:
             loose = {name: tensors.to_host(x, values.device) for name, x in loose.items()}
         for name in wiring.carries.keys() - loose.keys() - engine.interface.defaulted:
             loose[name] = wiring.first_value(name, self._fed)
+        pools = None
+        if values.may_pool and wiring.growth.pools and engine.can_append:
+            pooled = {name: tensors.to_host(loose[name], engine.device) for name in loose.keys() - wiring.unpooled}
+            pools = Pools.of(wiring.growth.pools, pooled, engine.device, engine.stream)
+            loose = {name: x for name, x in loose.items() if name in wiring.unpooled or pools is None}
         if not engine.device.is_host:
             with engine.device.activate(engine.stream):
                 loose = {name: tensors.to_device(x, engine.device) for name, x in loose.items()}
-        may_pool = values.may_pool and wiring.growth.pools and engine.can_append
-        if may_pool and (pools := Pools.of(wiring.growth.pools, loose)):
-            pooled = pools.views()
-            return Values(wiring, engine.device, {name: x for name, x in loose.items() if name not in pooled}, pools)
-        return Values(wiring, engine.device, loose, None, values.may_pool)
+        return Values(wiring, engine.device, loose, pools, values.may_pool)
 
     def _inputs(self) -> dict[str, Any]:
         pools = self._values.pools
@@ -123,7 +128,7 @@ class StatefulRun:
         self._engine.served_by = None if engine is self._engine else engine
         named = dict(zip(engine.interface.output_names, outputs, strict=True))
         loose = {name: named[wiring.carries[name].output] for name in (wiring.unpooled if pools else wiring.carries)}
-        grown = pools and Pools(pools.layout, pools.arrays, len(outputs[-1]))
+        grown = pools and pools._replace(length=outputs[-1].shape[0])
         self.next_values = Values(wiring, device, loose, grown, self._values.may_pool)
         self.results = [
             x for name, x in zip(engine.interface.output_names, outputs, strict=True) if name in wiring.shown

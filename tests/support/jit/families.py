@@ -47,6 +47,20 @@ def coded_bits(quant_type, depth, columns):
     return Case(f"p = {call}(x, w, s) y = Neg(p)", kernel="matmul.4bit", tolerance=3, x=normal("N", depth), **operands)
 
 
+def recurrent(op, hidden, direction="forward", *, layout=0, complete=False, more="", kernel=None):
+    gates, sides = {"LSTM": 4, "GRU": 3, "RNN": 1}[op], 1 + (direction == "bidirectional")
+    state = normal(*(("M", sides) if layout else (sides, "M")), hidden)
+    operands = {"w": weights(sides, gates * hidden, 5), "r": weights(sides, gates * hidden, hidden, scale=hidden**-0.5)}
+    if complete:
+        operands |= {"b": weights(sides, 2 * gates * hidden), "n": integers(0, "H", "M", dtype=np.int32), "h": state}
+        operands |= {"c": state} if op == "LSTM" else {}
+    settings = f'hidden_size={hidden}, direction="{direction}", layout={layout}{more}'
+    outputs = "y, y1, y2" if op == "LSTM" else "y, y1"
+    x = normal(*(("M", "H") if layout else ("H", "M")), 5)
+    text = f"{outputs} = {op}<{settings}>(x, {', '.join(operands)})"
+    return Case(text, opset=22, kernel=kernel or op.lower(), tolerance=3, x=x, **operands)
+
+
 def _elementwise():
     for dtype in FLOATS:
         a, b = normal("B", "N", dtype=dtype), normal("N", dtype=dtype)

@@ -17,7 +17,7 @@ from clika_cpu.jit.target import Target
 _DTYPES = [BF16, *map(np.dtype, ("?", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"))]
 _FAMILIES = experts, low_bit, recurrent, running_totals, scatter, spectra, support_vectors, suppression, top_k, trees
 _OWN_LOWERINGS = [*(entry for family in _FAMILIES for entry in family.lowering), *trees.heart_lowering]
-_lowerer = Lowerer(_DTYPES, _OWN_LOWERINGS, for_decoders=True)
+_lowerer = Lowerer(_DTYPES, _OWN_LOWERINGS, for_states=True, for_decoders=True)
 
 
 def declines(node: Node, device: Device) -> str | None:
