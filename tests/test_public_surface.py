@@ -40,9 +40,10 @@ MODULES = {
     "clika_transforms.quantize": "calibrate int8_transform quantize",
 }
 MEMBERS = {
-    "CompileOptions": "cpu_fallback jit last_position memory_limit outputs precision sample_inputs threads",
+    "CompileOptions": """cpu_fallback jit last_position memory_limit outputs padding_mask precision
+        sample_inputs threads""",
     "Device": """activate adopt auto_priority copy download fingerprint
-        is_host overlaps owns_stream shares_memory span stream
+        is_host measure_peaks overlaps owns_stream shares_memory span stream
         synchronize synchronize_all upload""",
     "ExecutionOptions": "dump_minmax profile timeout trace",
     "Executor": """current_options execute input_info input_layout input_size minmax output_info output_layout

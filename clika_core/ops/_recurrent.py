@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import attrs
 import numpy as np
 
 from clika_core._ir.assumptions import Undecided
@@ -75,20 +74,8 @@ def infer_lstm(
     return inferred
 
 
-def infer_quantized_lstm(c: Context, x: Fact, w: Fact, r: Fact, *others: Fact | None, **attributes: Any) -> Inferred:
-    """Its weights are bytes, and are transposed. Each has a scale and a zero point for a direction or a column."""
-    if len(others) != 9 or w.rank != 3 or r.rank != 3:
-        raise Undecided
-    for grid in others[5:]:
-        if grid is None or grid.shape not in (r.shape[:1], (r.shape[0], r.shape[2])):
-            raise Undecided
-    w, r = (attrs.evolve(m, dtype=x.dtype, shape=(m.shape[0], m.shape[2], m.shape[1])) for m in (w, r))
-    return infer_lstm(c, x, w, r, *others[:5], **attributes)
-
-
 OPERATORS = [
     Operator("RNN", upgrades={7: drop_hints}, shape=functools.partial(_with_one_state, 1)),
     Operator("GRU", upgrades={7: drop_hints}, shape=functools.partial(_with_one_state, 3)),
     Operator("LSTM", upgrades={7: drop_hints}, shape=infer_lstm),
-    Operator("DynamicQuantizeLSTM", "com.microsoft", shape=infer_quantized_lstm),
 ]

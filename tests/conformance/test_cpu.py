@@ -1,5 +1,7 @@
 """The whole kit on the CPU, against its known gaps."""
 
+import pytest
+
 from clika_core.conformance import Settings
 from clika_core.conformance.pytest_plugin import for_each_case
 
@@ -18,6 +20,12 @@ def test_operators_under_stress(check_case):
     check_case()
 
 
-@for_each_case(Settings(), suites=["node", "constant"])
+@for_each_case(Settings(), suites=["node"])
 def test_onnx_node_cases(check_case):
+    check_case()
+
+
+@pytest.mark.slow
+@for_each_case(Settings(), suites=["constant"])
+def test_onnx_node_cases_with_constant_inputs(check_case):
     check_case()

@@ -1,5 +1,7 @@
 """Products of 8-bit integers, fused with their scaling."""
 
+from typing import Any
+
 import attrs
 import numpy as np
 
@@ -19,6 +21,7 @@ from clika_core.ops._quantization import (
     lower_quantize_linear,
     per_tensor_or,
 )
+from clika_core.ops._recurrent import infer_lstm
 
 
 def infer_matmul_integer_to_float(
@@ -138,7 +141,19 @@ def lower_qgemm(
     return real if scale is None else lower_quantize_linear(b, real, scale, zero, axis=None, block=0)
 
 
+def infer_quantized_lstm(c: Context, x: Fact, w: Fact, r: Fact, *others: Fact | None, **attributes: Any) -> Inferred:
+    """Its weights are bytes, and are transposed. Each has a scale and a zero point for a direction or a column."""
+    if len(others) != 9 or w.rank != 3 or r.rank != 3:
+        raise Undecided
+    for grid in others[5:]:
+        if grid is None or grid.shape not in (r.shape[:1], (r.shape[0], r.shape[2])):
+            raise Undecided
+    w, r = (attrs.evolve(m, dtype=x.dtype, shape=(m.shape[0], m.shape[2], m.shape[1])) for m in (w, r))
+    return infer_lstm(c, x, w, r, *others[:5], **attributes)
+
+
 OPERATORS = [
+    Operator("DynamicQuantizeLSTM", domain=DOMAIN, shape=infer_quantized_lstm),
     Operator(
         "MatMulIntegerToFloat",
         domain=DOMAIN,
