@@ -48,7 +48,10 @@ class Kernel:
     @functools.cached_property
     def keywords(self) -> Mapping[str, inspect.Parameter]:
         """The parameters of `function` that take attributes, by name: the keyword-only ones, and any `**`."""
-        parameters = inspect.signature(self.function).parameters.values()
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+        except ValueError:  # A function written in C, such as torch.relu, may not tell.
+            return {}
         return {p.name: p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)}
 
     def refusal(self, node: Node) -> str | None:
