@@ -67,6 +67,7 @@ def test_an_installed_plugin_that_cannot_load_is_reported_and_the_rest_work(tmp_
 
 def test_the_remembered_list_of_plugins_follows_what_is_installed(tmp_path, monkeypatch):
     monkeypatch.setenv("CLIKA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     script = """import sys
 from clika_core._plugins.discovery import entry_points
 print(entry_points().get("mine"), "importlib.metadata" in sys.modules)"""

@@ -237,7 +237,7 @@ def test_the_least_recently_used_entry_goes_and_its_graph_serves_on(tmp_path, ca
         os.utime(folder, (1, 1))
     left = 4 if sys.platform == "win32" else 3  # There, a mapped file keeps its name until it is unmapped.
     assert [is_warm(paths[0]), is_warm(paths[2]), is_warm(paths[0]), len(entries(cache))] == [1, 0, 1, left]
-    shutil.rmtree(cache)
+    shutil.rmtree(cache, ignore_errors=sys.platform == "win32")
     paths[1].unlink()
     computes(graphs[1], LARGE + 1)
     computes(graphs[1].to("cpu"), LARGE + 1)
