@@ -96,7 +96,8 @@ class Program(Protocol):
     - `memory_needed(sizes)` gives the bytes of one call. A run whose `memory_limit` lacks them never makes the call.
     - `run_into(inputs, sizes, times, buffers)` is a call with a buffer, or None, for each output. It writes an output
       straight into its buffer and returns that very object, or else returns a fresh array and leaves the buffer alone:
-      it must do so if the buffer's type, shape or strides do not fit. No buffer overlaps an input or another buffer.
+      it must do so if the buffer's type or shape does not fit. A buffer is a contiguous, aligned and writable numpy
+      array, which overlaps neither an input nor another buffer.
     - `run_together(inputs, sizes)` takes a list of each, and gives the list of what separate calls would, bit for bit.
     """
 

@@ -50,6 +50,10 @@ class BoundOutputs:
         pairs = zip(self.buffers, forms, strict=True)
         return all(x is None or (isinstance(x, ndarray) and (x.shape, x.dtype) == form) for x, form in pairs)
 
+    def plain_buffers(self) -> list[Array | None]:
+        """The buffers that a program may write into, with None for those that get a copy afterwards."""
+        return [x if isinstance(x, ndarray) and x.flags.carray else None for x in self.buffers]
+
     def fill(self, results: list[Any], place: Callable[[Any], Any]) -> list[Any]:
         """Copy the results that are not in their buffers yet. `place` moves an unbound one to where it is wanted."""
         pairs = list(zip(self.buffers, results, strict=True))

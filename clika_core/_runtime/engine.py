@@ -191,7 +191,7 @@ class Engine:
         if bound is not None:
             route = session.route_for(inputs)
             if route is not None and bound.fit(route.output_forms()):
-                return session.run(inputs, times, route, bound.buffers)
+                return session.run(inputs, times, route, bound.plain_buffers())
         return session.run(inputs, times)
 
     def _run_recorded(

@@ -89,11 +89,6 @@ def test_the_thread_count_changes_no_bit(image, expected, threads):
     assert [y.tobytes() for y in program_of(image, threads)([X], sizes_of(image, len(X)), None)] == expected
 
 
-def read_only(array):
-    array.flags.writeable = False
-    return array
-
-
 @pytest.mark.parametrize(
     "misfit",
     [
@@ -101,10 +96,8 @@ def read_only(array):
         np.zeros((150, 200)),
         np.zeros((150, 200), ">f4"),
         np.zeros((200, 150), np.float32),
-        np.zeros((150, 400), np.float32)[:, ::2],
-        read_only(np.zeros((150, 200), np.float32)),
     ],
-    ids=["none", "type", "byte order", "shape", "strides", "read-only"],
+    ids=["none", "type", "byte order", "shape"],
 )
 def test_a_buffer_is_written_in_place_only_if_it_fits(image, expected, misfit):
     fit = np.zeros((150, 200), np.float32)

@@ -53,6 +53,22 @@ def test_views_that_interleave_without_touching_are_taken(many):
 
 
 @pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.zeros((4, 6), "f", order="F"),
+        lambda: np.zeros((4, 6), "f")[::-1],
+        lambda: np.zeros(97, np.uint8)[1:].view("f").reshape(4, 6),
+    ],
+    ids=["by columns", "reversed", "unaligned"],
+)
+def test_a_buffer_of_another_layout_is_filled_too(make):
+    graph, x, buffer = clika.load(model("(float[4,6] x) => (float[4,6] y) { y = Neg(x) }")), floats(4, 6), make()
+    graph.run([x])
+    assert graph.run([x], [buffer])[0] is buffer
+    equal([buffer], [-x])
+
+
+@pytest.mark.parametrize(
     ("spoil", "problem"),
     [
         (lambda inputs, buffers: inputs[7], "overlaps an input"),

@@ -165,10 +165,10 @@ class NativeProgram:
         if self._stacks:
             resized = set(itertools.chain(*self._stacks.values()))
             buffers = [None if position in resized else x for position, x in enumerate(buffers)]
+        if [None if x is None else (x.shape, x.dtype) for x in buffers] == call.small_outputs:
+            return list(buffers)
         return [
-            x
-            if isinstance(x, np.ndarray) and x.shape == shape and x.dtype == dtype and x.flags.carray
-            else self._memory.output(shape, dtype, size)
+            x if x is not None and x.shape == shape and x.dtype == dtype else self._memory.output(shape, dtype, size)
             for x, (shape, dtype, size) in zip(buffers, call.outputs, strict=True)
         ]
 
