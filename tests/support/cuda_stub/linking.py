@@ -47,18 +47,39 @@ def obstacle():
 
 
 def link(driver, cublas):
-    runtime = importlib.import_module("cupy_backends.cuda.api.runtime")
-    offsets = _symbols(runtime.__file__)
     methods = {name: getattr(owner, name) for owner in (driver, cublas) for name in dir(owner) if name[:2] == "cu"}
-    linked_in = [name for name in offsets if re.fullmatch(r"cuda[A-Z]\w+", name)]
+    linked_in = _runtime_inside_cupy() or _functions_of_the_bindings(methods)
     names = list(dict.fromkeys([*methods, *linked_in]))
     handler = _handler(driver, names, methods)
     libraries = {file: _library(file, names, pattern, handler) for file, pattern in _LIBRARIES.items()}
-    # CuPy's wheels have the CUDA runtime linked in, where no library can replace it. So its functions become jumps.
-    entry = "PyInit_runtime"
-    base = _address(ctypes.CDLL(runtime.__file__)[entry]) - offsets[entry]
-    for name in linked_in:
-        _write_jump(base + offsets[name], _address(libraries["libcuda.so.1"][name]))
+    # The wheels have the CUDA runtime linked in, where no library can replace it. So its functions become jumps.
+    for name, address in linked_in.items():
+        _write_jump(address, _address(libraries["libcuda.so.1"][name]))
+
+
+def _runtime_inside_cupy():
+    """The functions' addresses by name. CuPy has them itself up to 14.2."""
+    file, entry = importlib.import_module("cupy_backends.cuda.api.runtime").__file__, "PyInit_runtime"
+    offsets = _symbols(file)
+    base = _address(ctypes.CDLL(file)[entry]) - offsets[entry]
+    return {name: base + offset for name, offset in offsets.items() if re.fullmatch(r"cuda[A-Z]\w+", name)}
+
+
+def _functions_of_the_bindings(methods):
+    """A later CuPy calls the runtime and the driver through what cuda-bindings exports to other Cython modules.
+
+    The driver's other functions stay out of the stub, since NVRTC would find and call them.
+    """
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return {
+        name: read(capsule, name_of(capsule))
+        for module in ("cyruntime", "cydriver")
+        for name, capsule in importlib.import_module(f"cuda.bindings.{module}").__pyx_capi__.items()
+        if name in methods or re.fullmatch(r"cuda[A-Z]\w+", name)
+    }
 
 
 def _handler(driver, names, methods):
