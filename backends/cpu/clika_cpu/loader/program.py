@@ -165,6 +165,7 @@ class NativeProgram:
         if self._stacks:
             resized = set(itertools.chain(*self._stacks.values()))
             buffers = [None if position in resized else x for position, x in enumerate(buffers)]
+        # With many small outputs the checks outweigh the kernels, and one comparison of lists is the quickest.
         if [None if x is None else (x.shape, x.dtype) for x in buffers] == call.small_outputs:
             return list(buffers)
         return [
